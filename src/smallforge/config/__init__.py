@@ -1,0 +1,1 @@
+"""Typed settings, their layering, and the recipes."""

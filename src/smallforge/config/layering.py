@@ -1,0 +1,154 @@
+"""From defaults, a recipe, a config file, flags and `--set` to one `Settings`. Later wins."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import ValidationError
+
+from smallforge.config import lumia
+from smallforge.config.settings import FIELDS, Settings
+from smallforge.config.yaml_files import parse_yaml, read_yaml
+from smallforge.errors import InputError, suggestion
+
+Flat = dict[str, Any]
+RECIPES = Path(__file__).with_name("recipes")
+LIMITS = tuple(f"training.{key}" for key in ("max_steps", "max_tokens", "epochs", "max_minutes"))
+
+_SAME_NAME = {
+    "model": "size",
+    "data": "dataset val_dataset subset split encoding text_column prompt_column response_column "
+    "source_lang target_lang tokenizer target_tokenizer token_dtype",
+    "training": "max_steps max_tokens epochs max_minutes batch_size batch_tokens seq_len "
+    "grad_accum seed device compile parallel carry_state patience allow_leak",
+    "optimizer": "lr",
+    "output": "log_every save_every keep_last push hf_repo wandb tensorboard",
+    "base": "partial reset_embeddings",
+}
+FLAGS = {key: f"{section}.{key}" for section, keys in _SAME_NAME.items() for key in keys.split()}
+FLAGS |= {
+    "model": "model.name",
+    "iters": "training.max_steps",
+    "chunk_size": "training.seq_len",
+    "optimizer": "optimizer.name",
+    "eval_every": "evaluation.every",
+    "output_dir": "output.dir",
+    "base": "base.path",
+    "lora": "lora.enabled",
+    "qlora": "lora.quantize",
+}
+"""The setting behind each flag, which is also a keyword of the Python functions."""
+
+
+def resolve(options: Mapping[str, Any]) -> Settings:
+    """`options` holds flags, and may hold `recipe`, `config` and `set`."""
+    flags = {name: value for name, value in options.items() if value is not None}
+    recipe, config = flags.pop("recipe", None), flags.pop("config", None)
+    overrides = parse_overrides(flags.pop("set", ()))
+    given = _config(config, recipe) | from_flags(flags) | overrides
+    inherited = _recipe(recipe, given.get("model.size")) if recipe else {}
+    if any(key in given for key in LIMITS):  # the user's length replaces the recipe's
+        inherited = {key: value for key, value in inherited.items() if key not in LIMITS}
+    return validate(inherited | given)
+
+
+def from_flags(flags: Mapping[str, Any]) -> Flat:
+    flat = {}
+    for name, value in flags.items():
+        if name in ("bf16", "fp16"):
+            if flags.get("bf16") and flags.get("fp16"):
+                raise InputError("Give --bf16 or --fp16, not both.")
+            if value:
+                flat["training.precision"] = name
+        elif name not in FLAGS:
+            raise InputError(f"There is no option {name}. {suggestion(name, FLAGS)}")
+        elif value is not None:
+            flat[FLAGS[name]] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return flat
+
+
+def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Flat:
+    if isinstance(overrides, Mapping):
+        return flatten(overrides, "set")
+    flat = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"--set {override} should read section.key=value.")
+        key = _canonical(key, "--set")
+        kind = FIELDS[key].annotation if key in FIELDS else None
+        if kind in (str, str | None) and text != "null":
+            flat[key] = text
+        elif get_origin(kind) in (list, tuple):
+            flat[key] = parse_yaml(text if text.startswith("[") else f"[{text}]", f"--set {key}")
+        else:
+            flat[key] = parse_yaml(text, f"--set {key}")
+    return flat
+
+
+def flatten(sections: Mapping[str, Any], origin: str) -> Flat:
+    flat = {}
+    for section, values in sections.items():
+        if isinstance(values, Mapping) and "." not in str(section):
+            entries = {f"{section}.{key}": value for key, value in values.items()}
+        elif values is None and str(section).lower() in Settings.model_fields:
+            continue
+        else:
+            entries = {str(section): values}
+        for name, value in entries.items():
+            if (key := _canonical(name, origin)) in flat:
+                raise InputError(f"{origin} gives {key} twice. Remove one.")
+            flat[key] = value
+    return flat
+
+
+def _canonical(name: str, origin: str) -> str:
+    key = name.strip().lower().replace("-", "_")
+    if key in FIELDS:
+        return key
+    if key.startswith("model."):
+        return "model." + name.strip()[len("model.") :]
+    same_name = FLAGS.get(key.rpartition(".")[2])
+    hint = f"Did you mean {same_name}?" if same_name else suggestion(key, FIELDS)
+    raise InputError(f"{origin}: there is no setting {name}. {hint}")
+
+
+def validate(flat: Flat) -> Settings:
+    sections: dict[str, Flat] = {}
+    for key, value in flat.items():
+        kind = FIELDS[key].annotation if key in FIELDS else None
+        if isinstance(value, str) and any(get_origin(k) is Literal for k in (kind, *get_args(kind))):
+            value = value.lower()
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    try:
+        return Settings.model_validate(sections)
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, item['loc'][:2]))} is {item['input']!r}: {item['msg']}."
+            for item in error.errors()
+        )
+        raise InputError("\n".join(problems)) from None
+
+
+def _recipe(name: str, size: str | None) -> Flat:
+    known = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    if name.lower() not in known:
+        raise InputError(f"There is no recipe {name}. {suggestion(name, known)}")
+    sections = read_yaml(known[name.lower()])
+    by_size = sections.pop("by_size", {})
+    flat = flatten(sections, name)
+    return flat | flatten(by_size.get(size or flat.get("model.size"), {}), name)
+
+
+def _config(config: str | os.PathLike[str] | None, recipe: str | None) -> Flat:
+    if config is None:
+        return {}
+    path = Path(config)
+    if not path.is_file() and path.name == str(config) and not path.suffix:
+        return {"model.size": path.name}
+    sections = read_yaml(path)
+    if recipe and recipe.lower() == "lumia":
+        sections = lumia.convert(sections, str(path))
+    return flatten(sections, str(path))

@@ -1,0 +1,253 @@
+"""Every setting, with its default. The reference in the manual is generated from this file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    def is_open(self, key: str) -> bool:
+        """Whether the user left `key` for smallforge to choose."""
+        return key not in self.model_fields_set
+
+    def fill(self, **values: Any) -> None:
+        """Set those of `values` that are open."""
+        for key, value in values.items():
+            if self.is_open(key):
+                setattr(self, key, value)
+
+
+class ModelSettings(Section):
+    """Any other key goes to the architecture, or to the constructor of your own class."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "gpt"
+    """An architecture, `FILE.py:Class` or `package.module:Class`."""
+    size: str | None = None
+    """One of the sizes that `smallforge models` lists."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class DataSettings(Section):
+    dataset: str | None = None
+    """A file, folder, glob, built-in name or Hub data set."""
+    val_dataset: str | None = None
+    """Validation data. Without it, a part of `dataset` is held out."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The share to hold out. By default 5%, and at most about 2 MB."""
+    val_rows: Count = 500
+    """How many first rows of a Hub stream are held out when it has no validation split."""
+    split_seed: Seed = 0
+    """Decides which rows are held out."""
+    subset: str | None = None
+    """The subset of a Hub data set."""
+    split: str = "train"
+    """The split of a Hub data set to train on."""
+    max_bytes: Count | None = None
+    """Read no more training text than this."""
+    encoding: str = "utf-8"
+    """The encoding of text files."""
+    text_column: str | None = None
+    """The column that holds the text. By default `text` or `content`."""
+    prompt_column: str | None = None
+    """The column that holds the prompt."""
+    response_column: str | None = None
+    """The column that holds the answer."""
+    train_on: Literal["answers", "all"] = "answers"
+    """Which tokens of a conversation the loss falls on."""
+    source_lang: str | None = None
+    """The language to translate from."""
+    target_lang: str | None = None
+    """The language to translate into."""
+    tokenizer: str | None = None
+    """`char`, `byte`, `bpe`, `bpe:N`, a Hub name or a path. By default `bpe`."""
+    target_tokenizer: str | None = None
+    """A tokenizer for the target language alone."""
+    token_dtype: Literal["uint16", "uint32"] | None = None
+    """The width of the ids in a `.bin` file that does not record it."""
+    vocab_size: Count | None = None
+    """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
+    windows: Literal["shuffled", "random"] = "shuffled"
+    """`shuffled` reads each token once an epoch; `random` draws windows independently."""
+
+
+class TrainingSettings(Section):
+    max_steps: Count | None = None
+    """Stop after this many optimiser updates. With no limit at all, see the manual."""
+    max_tokens: Count | None = None
+    """Stop after this many target tokens."""
+    epochs: Positive | None = None
+    """Stop after this many passes over the data."""
+    max_minutes: Positive | None = None
+    """A budget for the whole process, which also chooses what is left open."""
+    batch_size: Count = 16
+    """Sequences per device and micro-batch."""
+    batch_tokens: Count | None = None
+    """Size batches of conversations or pairs by their tokens, padding included."""
+    seq_len: Count = 128
+    """Tokens in a window, or the most in a conversation or sentence."""
+    grad_accum: Count = 1
+    """Micro-batches in a step."""
+    seed: Seed = 0
+    """Seeds the weights, the order of the data and dropout."""
+    device: str = "auto"
+    """`auto` takes CUDA, else MPS, else the CPU."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "cuda-fp16"] = "auto"
+    """`auto` is bf16 on CUDA and float32 elsewhere; `cuda-fp16` is fp16 on CUDA alone."""
+    compile: bool = False
+    """Use `torch.compile`. Without a C++ compiler it warns and goes on."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    """How the processes of `torchrun` share the model."""
+    carry_state: bool = False
+    """Each batch row reads on through the text and keeps its recurrent state."""
+    label_smoothing: Share = 0.0
+    """Applies to the training loss only."""
+    patience: Count | None = None
+    """Stop after this many evaluations without a new best."""
+    max_bad_steps: Count = 10
+    """Stop after this many steps in a row whose loss or gradient is not finite."""
+    allow_leak: bool = False
+    """Train your own class even though it fails the causality check."""
+
+
+class OptimizerSettings(Section):
+    name: Literal["muon", "adamw"] = "muon"
+    """`muon` is Muon on the hidden matrices and AdamW on the rest."""
+    lr: Positive = 3e-3
+    """The peak rate. By default it follows the width."""
+    ngram_lr: Positive = 0.05
+    """The peak rate of the n-gram table."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """AdamW's betas."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    momentum: Share = 0.9
+    """Muon's momentum."""
+    weight_decay: NonNegative = 0.1
+    """Not applied to norms, gains, biases, adapters or n-grams."""
+    clip: NonNegative = 1.0
+    """The largest gradient norm; 0 turns clipping off."""
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    """How the rate falls after the warm-up."""
+    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    """Steps of warm-up. When `warmup_ratio` is given too, the shorter holds."""
+    warmup_ratio: Share | None = None
+    """The warm-up as a share of the run. With neither, 2%."""
+    final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The rate at the end, as a share of the peak."""
+
+
+class EvaluationSettings(Section):
+    every: Annotated[int, Field(ge=0)] = 250
+    """Steps between evaluations; 0 leaves only the last step's."""
+    each_epoch: bool = False
+    """Also evaluate at the end of each epoch."""
+    max_tokens: Count | None = None
+    """Score a fixed, evenly spread part of the validation data of about this size."""
+    batch_size: Count | None = None
+    """Sequences in an evaluation batch."""
+    metric: Literal["loss", "bleu", "chrf"] = "loss"
+    """The validation score that decides which weights are best."""
+    train_loss: bool = False
+    """Also score a sample of the training data without dropout."""
+
+
+class OutputSettings(Section):
+    dir: str | None = None
+    """The run folder. By default a new one under `runs/`."""
+    log_every: Count = 10
+    """Steps between rows of the log."""
+    save_every: Annotated[int, Field(ge=0)] = 250
+    """Steps between checkpoints; 0 saves only at the end or on a signal."""
+    keep_last: Count = 2
+    """How many checkpoints are kept."""
+    save_epochs: bool = False
+    """Keep the weights of each epoch."""
+    auto_resume: bool = False
+    """Go on from the run in `dir`, if there is one."""
+    push: bool = False
+    """Upload each new best and the final model to `hf_repo`."""
+    hf_repo: str | None = None
+    """The Hub repository, as `OWNER/NAME`."""
+    wandb: bool = False
+    """Log to Weights & Biases."""
+    tensorboard: bool = False
+    """Log to TensorBoard."""
+
+
+class BaseSettings(Section):
+    path: str | None = None
+    """What to go on from: a run, a weights file, or a `transformers` model."""
+    partial: bool = False
+    """Load the tensors that match, and list the rest."""
+    reset_embeddings: bool = False
+    """Start the embeddings and head afresh, as a new vocabulary needs."""
+
+
+class LoraSettings(Section):
+    enabled: bool = False
+    """Train low-rank adapters and freeze the rest."""
+    quantize: bool = False
+    """Hold the frozen linear layers in 4-bit NF4 (QLoRA)."""
+    rank: Count = 8
+    """The rank of each adapter."""
+    alpha: Positive = 16
+    """An adapter's output is scaled by alpha / rank."""
+    dropout: Share = 0.0
+    """Dropout on an adapter's input."""
+    targets: list[str] = Field(default_factory=list)
+    """The last parts of the names of the layers to adapt. By default every hidden linear layer."""
+
+    @model_validator(mode="after")
+    def _quantize_needs_adapters(self) -> "LoraSettings":
+        self.enabled = self.enabled or self.quantize
+        return self
+
+
+class Settings(Section):
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    training: TrainingSettings = Field(default_factory=TrainingSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    output: OutputSettings = Field(default_factory=OutputSettings)
+    base: BaseSettings = Field(default_factory=BaseSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
+
+    def flat(self, *, given_only: bool = False) -> dict[str, Any]:
+        """The values by `section.key`."""
+        return {
+            f"{name}.{key}": value
+            for name in Settings.model_fields
+            for key, value in getattr(self, name)
+            .model_dump(mode="json", exclude_unset=given_only)
+            .items()
+        }
+
+
+FIELDS: dict[str, FieldInfo] = {
+    f"{section}.{key}": field
+    for section, info in Settings.model_fields.items()
+    for key, field in info.annotation.model_fields.items()  # type: ignore[union-attr]
+}

@@ -1,0 +1,73 @@
+"""Messages and progress, on standard error. `logging.getLogger("smallforge")` controls both."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("smallforge")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+log.addHandler(_Handler())
+log.setLevel(logging.INFO)
+log.propagate = False
+
+Update = Callable[[float, str], None]
+
+
+@contextmanager
+def progress(label: str) -> Iterator[Update]:
+    """Yield `update(share done, detail)`: a bar on a terminal, and plain lines elsewhere."""
+    live = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not live or not log.isEnabledFor(logging.INFO):
+        yield _line_writer(label)
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    columns = (label, BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"))
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=1.0)
+        yield lambda share, detail: bar.update(task, completed=share, description=detail)
+
+
+def _line_writer(label: str) -> Update:
+    last = time.monotonic()
+
+    def update(share: float, detail: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            log.info("%s %3.0f%%  %s", label, 100 * min(share, 1), detail)
+
+    return update
+
+
+def table(rows: list[list[str]]) -> str:
+    """Rows of text in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+
+
+def megabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,1 @@
+"""Sources, tokenizers, token files and batches."""

@@ -1,0 +1,105 @@
+"""Batches, and the way from a step's number to its batches."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from smallforge.config.settings import TrainingSettings
+from smallforge.data.order import Keys
+
+IGNORE = -100
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    """(batch, time), padded on the right."""
+    targets: Tensor
+    """The token after each input, or `IGNORE`."""
+    scored: Tensor | None = None
+    """The flat positions that have a target, unless all do."""
+    source: Tensor | None = None
+    """What a translator translates."""
+
+    def to(self, device: torch.device) -> "Batch":
+        if device.type == "cuda":  # a copy from pinned memory does not make the host wait
+            return Batch(*(t if t is None else t.pin_memory().to(device, non_blocking=True) for t in self))  # type: ignore[arg-type]
+        return Batch(*(t if t is None else t.to(device) for t in self))  # type: ignore[arg-type]
+
+    @classmethod
+    def of(cls, inputs: Keys, targets: Keys, source: Keys | None = None) -> "Batch":
+        scored = np.flatnonzero(targets != IGNORE)
+        return cls(
+            torch.from_numpy(np.ascontiguousarray(inputs)),
+            torch.from_numpy(np.ascontiguousarray(targets)),
+            None if len(scored) == targets.size else torch.from_numpy(scored),
+            None if source is None else torch.from_numpy(source),
+        )
+
+
+class Examples(ABC):
+    """Rows to train or evaluate on. A key names a row."""
+
+    seq_len: int
+    tokens: int
+    """The tokens that one pass reads."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def collate(self, keys: Keys) -> Batch: ...
+
+    @abstractmethod
+    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+        """The rows of a step that has `parts` micro-batches in all."""
+
+    @abstractmethod
+    def evaluation_keys(self) -> Keys:
+        """Every row once, in an order that batches well."""
+
+    def steps_per_epoch(self, training: TrainingSettings, parts: int) -> int:
+        return -(-len(self) // (training.batch_size * parts))
+
+    def count_targets(self, keys: Keys) -> int:
+        return len(keys) * self.seq_len
+
+    def refine(self, keys: Keys) -> list[Keys]:
+        """A micro-batch, cut further where that saves padding."""
+        return [keys]
+
+    def evaluation_batches(self, batch_size: int, max_tokens: int | None) -> list[Keys]:
+        keys = self.evaluation_keys()
+        if max_tokens and max_tokens < self.tokens:
+            count = max(round(len(keys) * max_tokens / self.tokens), 1)
+            keys = keys[((np.arange(count) + 0.5) * len(keys) / count).astype(np.int64)]
+        starts = range(0, len(keys), batch_size)
+        return [part for at in starts for part in self.refine(keys[at : at + batch_size])]
+
+
+class Step(NamedTuple):
+    batches: list[Batch]
+    """This rank's micro-batches."""
+    targets: int
+    """Target tokens on all ranks."""
+    rows: int
+
+
+class Feed:
+    """A step's batches follow from its number, so resuming needs no saved position."""
+
+    def __init__(
+        self, examples: Examples, training: TrainingSettings, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self.examples, self.training, self.rank = examples, training, rank
+        self.parts = training.grad_accum * ranks
+        self.steps_per_epoch = examples.steps_per_epoch(training, self.parts)
+
+    def __getitem__(self, step: int) -> Step:
+        examples, first = self.examples, self.rank * self.training.grad_accum
+        keys = examples.step_keys(step, self.training, self.parts)
+        mine = np.array_split(keys, self.parts)[first : first + self.training.grad_accum]
+        batches = [examples.collate(k) for part in mine if len(part) for k in examples.refine(part)]
+        return Step(batches, examples.count_targets(keys), len(keys))

@@ -1,0 +1,195 @@
+"""A source read once into a temporary file, from which either side of a split can be replayed."""
+
+import json
+import struct
+from collections import Counter
+from collections.abc import Container, Iterator
+from typing import BinaryIO, Literal, NamedTuple
+
+import numpy as np
+import xxhash
+
+from smallforge.console import megabytes, progress
+from smallforge.data.shapes import Conversation, Item, Pair
+from smallforge.data.sources import Document, Source
+from smallforge.errors import InputError
+
+Side = Literal["train", "val"]
+FILE, TEXT, CONVERSATION, PAIR = range(4)
+_HEADER = struct.Struct("<QQB")
+_BUCKETS = 1 << 16
+_PIECE = 1 << 16
+_LONG_FILE = 20_000
+_FEW_FILES = 20
+
+
+class Record(NamedTuple):
+    start: int
+    size: int
+    digest: int
+    kind: int
+
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+class Spool:
+    def __init__(self, source: Source, file: BinaryIO, seed: int, max_bytes: int | None) -> None:
+        self.name, self.file = source.name, file
+        self.kinds: Counter[int] = Counter()
+        self.bytes = self.empty = 0
+        self.cut_short = False
+        self._held: Container[int] = ()
+        self._fraction = 0.0
+        self._threshold = 0
+        self._cut_files = self._cut_all = False
+        self._left_out: Container[int] = ()
+        expected = min(filter(None, (source.size, max_bytes)), default=None)
+        with progress("Reading") as update:
+            for item in source.items():
+                if self.cut_short or (max_bytes and self.bytes >= max_bytes):
+                    self.cut_short = True
+                    break
+                self._write(item, seed, max_bytes)
+                update(self.bytes / expected if expected else 0, megabytes(self.bytes))
+        if not self.kinds:
+            raise InputError(f"{source.name} is empty: it holds no usable text. Choose other data.")
+
+    def _write(self, item: Item | Document | None, seed: int, max_bytes: int | None) -> None:
+        if item is None:
+            self.empty += 1
+        elif isinstance(item, Document):
+            self._write_document(item, seed, max_bytes)
+        else:
+            kind = TEXT if isinstance(item, str) else PAIR if isinstance(item, Pair) else CONVERSATION
+            text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            raw = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
+            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(raw, seed), kind) + raw)
+            self.kinds[kind] += 1
+            self.bytes += len(raw)
+
+    def _write_document(self, document: Document, seed: int, max_bytes: int | None) -> None:
+        start, size, blank = self.file.tell(), 0, True
+        digest = xxhash.xxh64(seed=seed)
+        self.file.write(bytes(_HEADER.size))
+        for piece in document.pieces:
+            if max_bytes and self.bytes + size + len(piece) > max_bytes:
+                piece, self.cut_short = piece[: max(max_bytes - self.bytes - size, 0)], True
+            size += self.file.write(raw := piece.encode())
+            digest.update(raw)
+            blank = blank and not piece.strip()
+            if self.cut_short:
+                break
+        self.file.seek(start)
+        if blank:
+            self.file.truncate()
+            self.empty += 1
+            return
+        self.file.write(_HEADER.pack(size, digest.intdigest(), FILE))
+        self.file.seek(0, 2)
+        self.kinds[FILE] += 1
+        self.bytes += size
+
+    @property
+    def is_text(self) -> bool:
+        return set(self.kinds) <= {FILE, TEXT}
+
+    def records(self) -> Iterator[Record]:
+        start = 0
+        while header := self._read(start, _HEADER.size):
+            record = Record(start + _HEADER.size, *_HEADER.unpack(header))
+            yield record
+            start = record.start + record.size
+
+    def _read(self, start: int, size: int) -> bytes:
+        self.file.seek(start)
+        return self.file.read(size)
+
+    def hold_out(self, fraction: float) -> None:
+        """Long files give their tails. The rest go whole, by content, so that copies go together."""
+        self._fraction, self._cut_files = fraction, self.is_text
+        weights = np.zeros(_BUCKETS)
+        tails = False
+        for record in self.records():
+            if self._gives_tail(record):
+                tails = True
+            else:
+                weights[record.digest % _BUCKETS] += record.size if self.is_text else 1
+        used = np.flatnonzero(weights)
+        if len(used) > 1:
+            passed = int(np.searchsorted(weights[used].cumsum(), fraction * weights.sum(), "right"))
+            self._threshold = int(used[min(max(passed, 0 if tails else 1), len(used) - 1)])
+        elif self.is_text:
+            self._cut_all = not tails
+        else:
+            raise InputError(
+                f"{self.name} has only one distinct row, so none can be held out. "
+                "Add rows, or pass --val-dataset."
+            )
+
+    def hold_out_first(self, rows: int) -> None:
+        rows = min(rows, max(self.kinds.total() // 5, 1))
+        self._held = {record.digest for _, record in zip(range(rows), self.records(), strict=False)}
+
+    def leave_out(self, other: "Spool") -> int:
+        """Drop what `other` has too, unless that is everything. Returns how many it shares."""
+        digests = {record.digest for record in other.records()}
+        shared = sum(record.digest in digests for record in self.records())
+        if shared < self.kinds.total():
+            self._left_out = digests
+        return shared
+
+    def _gives_tail(self, record: Record) -> bool:
+        long = record.size > _LONG_FILE or self.kinds.total() < _FEW_FILES
+        return self._cut_all or (self._cut_files and record.kind == FILE and long)
+
+    def _ranges(self, side: Side) -> Iterator[tuple[int, int, int]]:
+        for record in self.records():
+            if record.digest in self._left_out:
+                continue
+            cut = end = record.start + record.size
+            if self._gives_tail(record):
+                cut -= round(record.size * self._fraction)
+                cut += _first_break(self._read(cut, min(200, (end - cut) // 2 + 3, end - cut)))
+            elif record.digest % _BUCKETS < self._threshold or record.digest in self._held:
+                cut = record.start
+            start, stop = (record.start, cut) if side == "train" else (cut, end)
+            if start < stop:
+                yield start, stop, record.kind
+
+    def pieces(self, side: Side = "train") -> Iterator[Piece]:
+        for start, stop, _ in self._ranges(side):
+            while start < stop:
+                raw = self._read(start, min(_PIECE, stop - start))
+                if start + len(raw) < stop:
+                    raw = raw[: _last_break(raw)]
+                start += len(raw)
+                yield Piece(raw.decode(), start == stop)
+
+    def items(self, side: Side = "train") -> Iterator[Item]:
+        for start, stop, kind in self._ranges(side):
+            text = self._read(start, stop - start).decode()
+            if kind in (FILE, TEXT):
+                yield text
+            else:
+                yield (Pair if kind == PAIR else Conversation)(*json.loads(text))
+
+
+def _starts_character(byte: int) -> bool:
+    return byte & 0xC0 != 0x80
+
+
+def _first_break(raw: bytes) -> int:
+    """Where the next line starts, or else the next character."""
+    starts = (at for at, byte in enumerate(raw) if _starts_character(byte))
+    return raw.find(b"\n") + 1 or next(starts, len(raw))
+
+
+def _last_break(raw: bytes) -> int:
+    """A place where tokenizers split anyway: before a space that follows a word."""
+    for at in range(len(raw) - 1, max(len(raw) - 4096, 0), -1):
+        if raw[at] in b" \n" and raw[at - 1] not in b" \n\t":
+            return at
+    return next(at for at in range(len(raw) - 1, 0, -1) if _starts_character(raw[at]))

@@ -1,0 +1,31 @@
+"""Tokenised data, as the rest of smallforge sees it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from smallforge.data.tokenizer import Ids
+from smallforge.data.vocabulary import Vocabulary
+
+VAL_FRACTION, VAL_BYTES, VAL_TOKENS = 0.05, 2_000_000, 500_000
+"""By default this share is held out, up to this much text or this many ready-made ids."""
+
+
+class Stored(NamedTuple):
+    """One side of the data. Examples also have a mask and an index; running text has not."""
+
+    name: str
+    ids: Ids
+    mask: Ids | None = None
+    index: Ids | None = None
+
+
+@dataclass
+class Corpus:
+    kind: str
+    """`text`, `conversations`, `pairs` or `synthetic`."""
+    vocabulary: Vocabulary
+    train: Stored
+    val: Stored
+    fingerprint: str
+    folder: Path | None = None

@@ -1,0 +1,203 @@
+"""One class for every kind of tokenizer, kept in the format of the `tokenizers` library."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+import xxhash
+from numpy.typing import NDArray
+from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
+
+from smallforge.errors import InputError
+from smallforge.files import read_json, write_json, write_text
+
+Ids = NDArray[np.integer[Any]]
+SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+SMALLEST_BPE = 256 + len(SPECIALS)
+_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+
+
+class Tokenizer:
+    """`config` has the keys of a `tokenizer_config.json`, and `kind`."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # a marker that a user types stays text
+        self.backend, self.config = backend, config
+        self.kind: str = config.get("kind", "file")
+
+    @classmethod
+    def of_characters(cls, characters: Iterable[str], *, specials: bool = True) -> "Tokenizer":
+        """Ids follow the order of `characters`."""
+        tokens = [*characters, *(SPECIALS.values() if specials else ())]
+        vocabulary = {token: index for index, token in enumerate(tokens)}
+        unknown = SPECIALS["unk_token"] if specials else None
+        backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=unknown))
+        backend.decoder = decoders.Fuse()
+        if specials:
+            backend.add_special_tokens(list(SPECIALS.values()))
+        return cls(backend, {"kind": "char", **(SPECIALS if specials else {})})
+
+    @classmethod
+    def of_bytes(cls) -> "Tokenizer":
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        # A printable byte stands for itself. The others take the characters past 255, in order.
+        stand_ins = iter(char for char in alphabet if ord(char) > 255)
+        chars = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+        backend = _byte_level(models.BPE({char: byte for byte, char in enumerate(chars)}, []))
+        backend.add_special_tokens(list(SPECIALS.values()))
+        return cls(backend, {"kind": "byte", **SPECIALS})
+
+    @classmethod
+    def trained_on(cls, texts: Iterable[str], size: int) -> "Tokenizer":
+        backend = _byte_level(models.BPE())
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            show_progress=False,
+            special_tokens=list(SPECIALS.values()),
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            max_token_length=64,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return cls(backend, {"kind": "bpe", **SPECIALS})
+
+    @classmethod
+    def of_ids(cls, size: int) -> "Tokenizer":
+        """For data that is ids alone: its text is the numbers, with spaces between."""
+        backend = tokenizers.Tokenizer(models.WordLevel({str(i): i for i in range(size)}))
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        return cls(backend, {"kind": "ids"})
+
+    @classmethod
+    def load(cls, path: Path) -> "Tokenizer":
+        """From a `tokenizer.json` or its folder, with the settings that lie beside it."""
+        file = path / "tokenizer.json" if path.is_dir() else path
+        try:
+            backend = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{file} cannot be read as a tokenizer.json: {error}") from None
+        beside = file.with_name("tokenizer_config.json")
+        found = read_json(beside) if beside.is_file() and file.name == "tokenizer.json" else {}
+        if (template := file.with_name("chat_template.jinja")).is_file():
+            found["chat_template"] = template.read_text(encoding="utf-8")
+        config = {
+            key: value["content"] if isinstance(value, dict) else value
+            for key in (*SPECIALS, "kind", "chat_template")
+            if isinstance(value := found.get(key), str | dict)
+        }
+        tokenizer = cls(backend, config)
+        if tokenizer.kind == "file" and tokenizer.eos_id is None:
+            known = (token for token in _END_TOKENS if backend.token_to_id(token) is not None)
+            tokenizer.ensure_special("eos_token", next(known, SPECIALS["eos_token"]))
+        return tokenizer
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / "tokenizer.json", self.backend.to_str())
+        write_json(folder / "tokenizer_config.json", self.config)
+
+    def add_specials(self, tokens: Sequence[str]) -> None:
+        self.backend.add_special_tokens([AddedToken(t, normalized=False) for t in tokens])
+        for derived in ("vocab_size", "token_bytes", "specials"):
+            self.__dict__.pop(derived, None)
+
+    def ensure_special(self, role: str, token: str) -> None:
+        self.add_specials([token])
+        self.config[role] = token
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """One more than the highest id, added tokens included."""
+        return int(max(self.backend.get_vocab().values())) + 1
+
+    @cached_property
+    def specials(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder()
+        return {token.content: index for index, token in added.items() if token.special}
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.special_id("eos_token")
+
+    def special_id(self, role: str) -> int | None:
+        return self.backend.token_to_id(self.config[role]) if role in self.config else None
+
+    @property
+    def fingerprint(self) -> str:
+        return xxhash.xxh64_hexdigest((self.backend.to_str() + json.dumps(self.config)).encode())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, without special tokens."""
+        if self.kind == "char" and (unseen := self.unseen(text)):
+            raise InputError(
+                f"The char tokenizer never saw {', '.join(map(repr, unseen[:10]))}. "
+                "Leave that out, or train with --tokenizer byte or bpe."
+            )
+        if self.kind == "ids" and any(self.backend.token_to_id(w) is None for w in text.split()):
+            raise InputError(
+                f"This run has no tokenizer: write ids below {self.vocab_size} with spaces between."
+            )
+        ids: list[int] = self.encode_many([text.encode(errors="replace").decode()])[0].tolist()
+        return ids
+
+    def unseen(self, text: str) -> list[str]:
+        return sorted(char for char in set(text) if self.backend.token_to_id(char) is None)
+
+    def encode_many(self, texts: list[str]) -> list[Ids]:
+        """Like `encode`, but a character that was never seen becomes `<unk>`."""
+        if self.kind == "byte":
+            return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+        if self.kind == "char":
+            return [self._encode_characters(text) for text in texts]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _encode_characters(self, text: str) -> Ids:
+        points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+        ids = self._by_code_point.take(points, mode="clip")
+        if (ids < 0).any():  # there is no <unk> to stand for it
+            self.encode(text)
+        return ids
+
+    @cached_property
+    def _by_code_point(self) -> Ids:
+        known = {ord(t): index for t, index in self.backend.get_vocab().items() if len(t) == 1}
+        unknown = self.special_id("unk_token")
+        table = np.full(max(known) + 2, -1 if unknown is None else unknown, np.int32)
+        table[list(known)] = list(known.values())
+        return table
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return str(self.backend.decode([int(index) for index in ids], skip_special_tokens=True))
+
+    @cached_property
+    def token_bytes(self) -> Ids | None:
+        """How many bytes of text each id stands for, or None if ids have no text."""
+        if self.kind == "ids":
+            return None
+        sizes = np.zeros(self.vocab_size, np.int64)
+        ordinary = {t: i for t, i in self.backend.get_vocab().items() if t not in self.specials}
+        if isinstance(self.backend.decoder, decoders.ByteLevel):
+            sizes[list(ordinary.values())] = list(map(len, ordinary))
+            return sizes
+        # Decoding after another token shows the space that some decoders add or drop.
+        anchor = min(index for token, index in ordinary.items() if token.isalnum() or self.kind == "char")
+        before = len(self.decode([anchor]).encode())
+        texts = self.backend.decode_batch([[anchor, index] for index in ordinary.values()])
+        for (token, index), text in zip(ordinary.items(), texts, strict=True):
+            sizes[index] = 1 if _BYTE_TOKEN.fullmatch(token) else len(text.encode()) - before
+        return sizes
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend

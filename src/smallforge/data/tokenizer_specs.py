@@ -1,0 +1,72 @@
+"""From the value of `--tokenizer` to a tokenizer."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from smallforge.data.tokenizer import SMALLEST_BPE, Tokenizer
+from smallforge.errors import InputError
+
+BPE_SAMPLE_BYTES = 32_000_000
+_LEARNED = re.compile(r"char|bpe(?::(\d+))?", re.IGNORECASE)
+_HUB_ALIASES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
+_KINDS = "char, byte, bpe, bpe:N, a Hub name such as gpt2, or the path of a tokenizer.json"
+
+
+def existing_tokenizer(spec: str) -> Tokenizer | None:
+    """The tokenizer that `spec` names, or None if it has to be learned from the data."""
+    if learned := _LEARNED.fullmatch(spec):
+        if learned[1] and not SMALLEST_BPE <= int(learned[1]) <= 2**22:
+            raise InputError(f"--tokenizer {spec}: the size must be from {SMALLEST_BPE} to {2**22}.")
+        return None
+    if spec.lower() == "byte":
+        return Tokenizer.of_bytes()
+    if Path(spec).expanduser().exists():
+        return Tokenizer.load(Path(spec).expanduser())
+    if spec.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
+        raise InputError(f"There is no tokenizer {spec}. Give {_KINDS}.")
+    return Tokenizer.load(_download(_HUB_ALIASES.get(spec, spec)))
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        path = Path(hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:  # the client has a dozen unrelated ways to fail
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"The Hub did not serve the tokenizer {name}: {cause}\nGive {_KINDS}.") from None
+    for optional in ("tokenizer_config.json", "chat_template.jinja"):
+        try:
+            hf_hub_download(name, optional)
+        except EntryNotFoundError:
+            continue
+    return path
+
+
+def learn_tokenizer(spec: str, texts: Callable[[], Iterable[str]], size: int) -> Tokenizer:
+    """`texts` yields the training text, of about `size` bytes."""
+    if spec.lower() == "char":
+        seen: set[str] = set()
+        for text in texts():
+            seen.update(text)
+        return Tokenizer.of_characters(sorted(seen))
+    asked = spec.partition(":")[2]
+    sample = _evenly(texts(), min(BPE_SAMPLE_BYTES / size, 1))
+    return Tokenizer.trained_on(sample, int(asked) if asked else suitable_vocabulary(size))
+
+
+def suitable_vocabulary(size: int) -> int:
+    """Grows with the root of the data's size: 1,024 for 1 MB, and 16,384 from 150 MB."""
+    return int(min(max(2 ** round(math.log2(size) / 2), 512), 16384))
+
+
+def _evenly(texts: Iterable[str], share: float) -> Iterator[str]:
+    passed = taken = 0
+    for text in texts:
+        if taken <= passed * share:
+            taken += len(text)
+            yield text
+        passed += len(text)

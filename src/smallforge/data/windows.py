@@ -1,0 +1,75 @@
+"""Running text, cut into windows of equal length."""
+
+import numpy as np
+
+from smallforge.config.settings import TrainingSettings
+from smallforge.data.batches import IGNORE, Batch, Examples
+from smallforge.data.order import Keys, Shuffle
+from smallforge.data.tokenizer import Ids
+
+
+class Windows(Examples):
+    """A key is where a window starts. Training reads on from the end to the start."""
+
+    def __init__(self, ids: Ids, seq_len: int, *, wrap: bool, random: bool = False) -> None:
+        self.ids, self.seq_len, self.tokens = ids, seq_len, len(ids) - 1
+        self.wrap, self.random = wrap, random
+        self._epoch: tuple[tuple[int, int], Shuffle, int] | None = None
+
+    def __len__(self) -> int:
+        return -(-self.tokens // self.seq_len)
+
+    def collate(self, keys: Keys) -> Batch:
+        length = self.seq_len if self.wrap else min(self.seq_len, self.tokens)
+        positions = keys[:, None] + np.arange(length + 1)
+        windows = self.ids[positions % len(self.ids)].astype(np.int64)
+        targets = windows[:, 1:]
+        if not self.wrap:
+            targets = np.where(positions[:, 1:] < len(self.ids), targets, IGNORE)
+        return Batch.of(windows[:, :-1], targets)
+
+    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+        rows = training.batch_size * parts
+        if self.random and not training.carry_state:
+            generator = np.random.default_rng((training.seed, step))
+            return generator.integers(len(self.ids) - self.seq_len, size=rows)
+        epoch, index = divmod(step, self.steps_per_epoch(training, parts))
+        if self._epoch is None or self._epoch[0] != (training.seed, epoch):
+            shift = int(np.random.default_rng((training.seed, epoch, 1)).integers(self.seq_len))
+            self._epoch = (training.seed, epoch), Shuffle(len(self), training.seed, epoch), shift
+        _, shuffle, shift = self._epoch
+        if training.carry_state:  # each row has its own stretch of the text
+            return shift + np.arange(rows) * len(self.ids) // rows + index * self.seq_len
+        return shift + shuffle[(index * rows + np.arange(rows)) % len(self)] * self.seq_len
+
+    def evaluation_keys(self) -> Keys:
+        return np.arange(len(self)) * self.seq_len
+
+
+class Synthetic(Examples):
+    """Each sequence repeats a random pattern of 4 to 16 ids. A key is its seed."""
+
+    TRAIN_ROWS, VAL_ROWS = 1_000_000, 16
+
+    def __init__(self, vocab_size: int, seq_len: int, *, validation: bool) -> None:
+        self.vocab_size, self.seq_len, self.validation = vocab_size, seq_len, validation
+        self.tokens = len(self) * seq_len
+
+    def __len__(self) -> int:
+        return self.VAL_ROWS if self.validation else self.TRAIN_ROWS
+
+    def collate(self, keys: Keys) -> Batch:
+        rows = []
+        for key in keys:
+            generator = np.random.default_rng((int(key), self.validation))
+            pattern = generator.integers(self.vocab_size, size=generator.integers(4, 17))
+            rows.append(np.resize(pattern, self.seq_len + 1))
+        windows = np.stack(rows)
+        return Batch.of(windows[:, :-1], windows[:, 1:])
+
+    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+        generator = np.random.default_rng((training.seed, step))
+        return generator.integers(2**62, size=training.batch_size * parts)
+
+    def evaluation_keys(self) -> Keys:
+        return np.arange(len(self))

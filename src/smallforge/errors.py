@@ -1,0 +1,31 @@
+"""The failures that are reported as a message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SmallforgeError(Exception):
+    """The work failed."""
+
+    exit_status = 1
+
+
+class InputError(SmallforgeError, ValueError):
+    """A setting or a file cannot be used as it is."""
+
+    exit_status = 2
+
+
+class Interrupted(SmallforgeError):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + signal_number
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `known`, or else all of them."""
+    names = sorted(known)
+    nearest = get_close_matches(word, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."

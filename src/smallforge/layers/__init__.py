@@ -1,0 +1,1 @@
+"""What architectures share. These modules import only torch and each other."""

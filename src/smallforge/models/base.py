@@ -1,0 +1,117 @@
+"""What the trainer expects of a language model."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..layers.cache import Cache
+from ..layers.embedding import InputLayer
+from ..layers.feedforward import projection
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    """The settings that every built-in architecture has."""
+
+    vocab_size: int
+    context: int = 256
+    width: int = 128
+    layers: int = 4
+    heads: int = 0  # 0 follows the width
+    dropout: float = 0.0
+    tie_embeddings: bool = False
+    ngram_order: int = 0
+    ngram_rows: int = 16384
+    ngram_dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "context", "width", "layers", "ngram_rows"):
+            require(getattr(self, name) > 0, f"{name} must be above 0")
+        for name in ("dropout", "ngram_dropout"):
+            require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
+        self.heads = self.heads or max(1, self.width // (64 if self.width % 64 == 0 < self.width - 128 else 32))
+        require(
+            self.heads > 0 and self.width % (2 * self.heads) == 0,
+            f"width {self.width} must split into {self.heads} heads of even size",
+        )
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+@dataclass
+class Features:
+    """What a model makes of its input, short of the logits."""
+
+    states: Tensor
+    """(batch, time, width). `head` turns any of them into logits."""
+    aux_loss: Tensor | None = None
+    """A mean over the scored positions, added to the training loss."""
+    figures: dict[str, Tensor] = field(default_factory=dict)
+    """Scalars to log."""
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    """Sums that are added up over a step and handed to `absorb`."""
+    hidden: Tensor | None = None
+    """The last hidden states, where `states` are already logits."""
+
+
+class Output(NamedTuple):
+    logits: Tensor
+
+
+class LanguageModel(nn.Module):
+    """`features` then `head`. They are apart so that logits are built only where needed."""
+
+    head: nn.Module
+    window: int | None = None
+    """The most positions that decoding should hold at once; None has no limit."""
+    caches: bool = True
+    """Whether `features` can go on from a cache."""
+    recurrent: bool = False
+    """Whether the cache has a constant size, so that training can carry it along a text."""
+
+    def features(
+        self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
+    ) -> Features:
+        """Read `ids` (batch, time). `scored` marks the positions that have a target."""
+        raise NotImplementedError
+
+    def absorb(self, statistics: dict[str, Tensor]) -> None:
+        """Update whatever is not learned by gradient. Called after each good step."""
+
+    def forward(self, ids: Tensor, cache: Cache | None = None) -> Output:
+        return Output(self.head(self.features(ids, cache).states))
+
+
+class Decoder(LanguageModel):
+    """The input layer and head that the built-in architectures share."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.window = config.context
+        self.embedding = InputLayer(
+            config.vocab_size,
+            config.width,
+            config.ngram_order,
+            config.ngram_rows,
+            config.ngram_dropout,
+        )
+        self.head = projection(config.width, config.vocab_size, zero=True)
+        if config.tie_embeddings:
+            self.head.weight = self.embedding.tokens.weight
+
+
+def final_gain(norm: nn.RMSNorm | nn.LayerNorm, config: ModelConfig) -> nn.Module:
+    """Start a tied head's input small, or each token would begin by predicting itself."""
+    if config.tie_embeddings:
+        with torch.no_grad():
+            norm.weight.fill_(2 / config.width**0.5)
+    return norm

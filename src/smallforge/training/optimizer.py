@@ -1,0 +1,173 @@
+"""AdamW, Muon, and the row-wise rule for n-gram tables, behind one small optimiser.
+
+It does not derive from `torch.optim.Optimizer`, whose first use imports the compiler and costs
+over a second.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from smallforge.config.settings import OptimizerSettings
+from smallforge.layers.embedding import NgramTable
+
+Named = dict[str, nn.Parameter]
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
+    """Push the singular values of each matrix in (count, rows, columns) toward 1."""
+    a, b, c = _NEWTON_SCHULZ
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+@dataclass
+class Groups:
+    """A model's trainable parameters, by the rule that updates them."""
+
+    matrices: Named
+    """The weights of hidden linear layers."""
+    decayed: Named
+    """Embeddings, heads and other weights with more than one dimension."""
+    undecayed: Named
+    """Norms, gains, biases and adapters."""
+    tables: Named
+
+    @classmethod
+    def of(cls, model: nn.Module, vocab_size: int) -> "Groups":
+        modules = list(model.modules())
+        tables = {id(m.weight) for m in modules if isinstance(m, NgramTable)}
+        lookups = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
+        groups = cls({}, {}, {}, {})
+        for name, weight in model.named_parameters():
+            if not weight.requires_grad:
+                continue
+            if id(weight) in tables:
+                group = groups.tables
+            elif sum(size > 1 for size in weight.shape) < 2 or _is_undecayed(name):
+                group = groups.undecayed
+            elif weight.ndim > 2 or id(weight) in lookups or _is_head(name, weight, vocab_size):
+                group = groups.decayed
+            else:
+                group = groups.matrices
+            group[name] = weight
+        return groups
+
+
+def _is_undecayed(name: str) -> bool:
+    return "lora_" in name or name.rpartition(".")[2].endswith(("bias", "gain", "frequencies"))
+
+
+def _is_head(name: str, weight: Tensor, vocab_size: int) -> bool:
+    return name.endswith("head.weight") or (len(weight) == vocab_size and "blocks." not in name)
+
+
+class Optimizer:
+    def __init__(
+        self, model: nn.Module, settings: OptimizerSettings, vocab_size: int, dtype: torch.dtype
+    ) -> None:
+        """`dtype` is what Muon's matrix products run in."""
+        self.settings, self.dtype = settings, dtype
+        self.groups = groups = Groups.of(model, vocab_size)
+        if settings.name == "adamw":
+            groups.decayed, groups.matrices = groups.decayed | groups.matrices, {}
+        self.parameters = groups.matrices | groups.decayed | groups.undecayed | groups.tables
+        self.state: dict[str, Tensor] = {}
+        for name, weight in (groups.decayed | groups.undecayed).items():
+            self.state[f"mean.{name}"] = torch.zeros_like(weight)
+            self.state[f"square.{name}"] = torch.zeros_like(weight)
+            self.state[f"steps.{name}"] = torch.zeros((), device=weight.device)
+        for name, weight in groups.matrices.items():
+            self.state[f"mean.{name}"] = torch.zeros_like(weight)
+        for name, weight in groups.tables.items():
+            self.state[f"square.{name}"] = weight.new_zeros(len(weight))
+
+    def zero_grad(self) -> None:
+        for weight in self.parameters.values():
+            weight.grad = None
+
+    def gradients(self) -> list[Tensor]:
+        """Every gradient as a dense tensor that can be scaled in place."""
+        found = []
+        for weight in self.parameters.values():
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.coalesce()
+                found.append(weight.grad.values())
+            elif weight.grad is not None:
+                found.append(weight.grad)
+        return found
+
+    @torch.no_grad()
+    def step(self, factor: float) -> None:
+        """Update at `factor` times the peak rates."""
+        settings, groups = self.settings, self.groups
+        self._adamw(groups.decayed, settings.lr * factor, settings.weight_decay)
+        self._adamw(groups.undecayed, settings.lr * factor, 0.0)
+        self._muon(groups.matrices, settings.lr * factor)
+        for name, weight, grad in _with_gradients(groups.tables):
+            self._rows(weight, grad, self.state[f"square.{name}"], settings.ngram_lr * factor)
+
+    def _adamw(self, group: Named, lr: float, weight_decay: float) -> None:
+        if not (found := list(_with_gradients(group))):
+            return
+        names, weights, grads = zip(*found, strict=True)
+        means, squares, steps = (
+            [self.state[f"{kind}.{name}"] for name in names] for kind in ("mean", "square", "steps")
+        )
+        adamw(
+            list(weights),
+            [grad.to_dense() for grad in grads],
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            amsgrad=False,
+            beta1=self.settings.betas[0],
+            beta2=self.settings.betas[1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=self.settings.eps,
+            maximize=False,
+        )
+
+    def _muon(self, group: Named, lr: float) -> None:
+        momentum = self.settings.momentum
+        by_shape = defaultdict(list)
+        for name, weight, grad in _with_gradients(group):
+            mean = self.state[f"mean.{name}"].lerp_(grad, 1 - momentum)
+            by_shape[weight.shape].append((weight, grad.lerp_(mean, momentum)))
+        for shape, pairs in by_shape.items():
+            updates = orthogonalise(torch.stack([nesterov for _, nesterov in pairs]), self.dtype)
+            # An RMS of 0.2, as AdamW's updates have, so that one rate suits both.
+            size = 0.2 * max(shape) ** 0.5
+            for (weight, _), update in zip(pairs, updates, strict=True):
+                weight.mul_(1 - lr * self.settings.weight_decay).add_(update, alpha=-lr * size)
+
+    def _rows(self, weight: Tensor, grad: Tensor, square: Tensor, lr: float) -> None:
+        """RMSprop with one scale a row, which moves only the rows that were looked up."""
+        rows = grad.indices()[0] if grad.is_sparse else slice(None)
+        values = grad.values() if grad.is_sparse else grad
+        power = values.square().mean(dim=1)
+        before = square[rows]
+        after = torch.where(before > 0, before.lerp(power, 0.05), power)
+        square[rows] = after = torch.where(power > 0, after, before)
+        update = values * (-lr / (after.sqrt() + 1e-12))[:, None]
+        if isinstance(rows, slice):
+            weight.add_(update)
+        else:
+            weight.index_add_(0, rows, update)
+
+
+def _with_gradients(group: Named) -> Iterator[tuple[str, Tensor, Tensor]]:
+    return ((name, w, w.grad) for name, w in group.items() if w.grad is not None)
