@@ -39,7 +39,7 @@ def attention(
             q.to(dtype),
             k.to(dtype),
             v.to(dtype),
-            attn_mask=mask,
+            attn_mask=mask.to(dtype) if mask is not None and mask.is_floating_point() else mask,
             is_causal=causal,
             scale=scale,
             enable_gqa=q.shape[1] != k.shape[1],

@@ -13,11 +13,22 @@ class Cache:
     def __init__(self) -> None:
         self.length = 0
         self.states: defaultdict[str, State] = defaultdict(dict)
+        self.source: State = {}
+        """What a translator has read. Several rows in a run may share one of its rows."""
+        self.foreign: object = None
+        """The decoding state of an outside model."""
 
     def keep_rows(self, rows: Tensor) -> None:
         """Reorder, repeat or drop batch rows."""
         for state in self.states.values():
-            state.update({name: tensor.index_select(0, rows) for name, tensor in state.items()})
+            _select(state, rows)
+
+    def keep_sources(self, rows: Tensor) -> None:
+        _select(self.source, rows)
+
+
+def _select(state: State, rows: Tensor) -> None:
+    state.update({name: tensor.index_select(0, rows) for name, tensor in state.items()})
 
 
 def state_of(cache: Cache | None, owner: str | int) -> State | None:

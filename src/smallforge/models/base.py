@@ -1,7 +1,7 @@
 """What the trainer expects of a language model."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from ..layers.cache import Cache
 from ..layers.embedding import InputLayer
 from ..layers.feedforward import projection
+
+Sizes = dict[str, dict[str, Any]]
 
 
 @dataclass(kw_only=True)
@@ -31,7 +33,8 @@ class ModelConfig:
             require(getattr(self, name) > 0, f"{name} must be above 0")
         for name in ("dropout", "ngram_dropout"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
-        self.heads = self.heads or max(1, self.width // (64 if self.width % 64 == 0 < self.width - 128 else 32))
+        if not self.heads:
+            self.heads = max(self.width // (64 if self.width % 64 == 0 and self.width > 64 else 32), 1)
         require(
             self.heads > 0 and self.width % (2 * self.heads) == 0,
             f"width {self.width} must split into {self.heads} heads of even size",
@@ -73,8 +76,11 @@ class LanguageModel(nn.Module):
     head: nn.Module
     window: int | None = None
     """The most positions that decoding should hold at once; None has no limit."""
+    longest: int | None = None
+    """The most positions that it can read at all, where that is known."""
     caches: bool = True
     """Whether `features` can go on from a cache."""
+    translates: bool = False
     recurrent: bool = False
     """Whether the cache has a constant size, so that training can carry it along a text."""
 
@@ -83,6 +89,15 @@ class LanguageModel(nn.Module):
     ) -> Features:
         """Read `ids` (batch, time). `scored` marks the positions that have a target."""
         raise NotImplementedError
+
+    def read(self, source: Tensor) -> Cache:
+        """For a translator: the cache from which `features` decodes a translation."""
+        raise NotImplementedError
+
+    @property
+    def core(self) -> nn.Module:
+        """The module whose tensor names go into files: an adapter's own names stay out."""
+        return self
 
     def absorb(self, statistics: dict[str, Tensor]) -> None:
         """Update whatever is not learned by gradient. Called after each good step."""
@@ -94,8 +109,13 @@ class LanguageModel(nn.Module):
 class Decoder(LanguageModel):
     """The input layer and head that the built-in architectures share."""
 
+    Config: ClassVar[type[ModelConfig]]
+    sizes: ClassVar[Sizes]
+    default_size: ClassVar[str] = "mini"
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.config = config
         self.window = config.context
         self.embedding = InputLayer(
             config.vocab_size,

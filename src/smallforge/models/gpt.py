@@ -10,9 +10,9 @@ from ..layers.attention import causal_attention, merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of, with_history
 from ..layers.feedforward import SquaredReLU, projection
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, final_gain
+from .base import Decoder, Features, ModelConfig, Sizes, final_gain
 
-SIZES = {
+SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},
     "mini": {"layers": 4, "width": 128},
     "small": {"layers": 6, "width": 384},
@@ -68,6 +68,8 @@ class Block(nn.Module):
 
 
 class GPT(Decoder):
+    Config, sizes = GPTConfig, SIZES
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__(config)
         self.head_size = config.head_size

@@ -1,0 +1,65 @@
+"""Causal attention in which head h adds -rate[h] * (i - j) to the score of query i on key j.
+
+Both forms take q, k, v (batch, heads, time, size). The queries are the last positions.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .attention import causal_attention
+
+_EXTRA = 8  # fused kernels want a head size that is a multiple of 8
+_NEGLIGIBLE = 20.0  # a key that scores this far below another weighs under 3e-9 of it
+
+
+def written_out_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> Tensor:
+    """The reference: the bias as a matrix."""
+    positions = torch.arange(k.shape[2], device=q.device)
+    distance = positions[-q.shape[2] :, None] - positions
+    scores = q @ k.mT / math.sqrt(q.shape[-1]) - rates[:, None, None] * distance
+    return scores.masked_fill(distance < 0, -math.inf).softmax(dim=-1) @ v
+
+
+def fading_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, block: int = 128) -> Tensor:
+    """Up to a constant a row the bias is rate * j, which rides along in extra dimensions.
+
+    j counts from the start of each block of queries, so rounding does not grow with the length.
+    """
+    size, keys = q.shape[-1], k.shape[2]
+    scale = 1 / math.sqrt(size)
+    reach = keys if keys <= 2 * block else _reach(q, k, rates, scale)
+    start, outputs = keys - q.shape[2], []
+    for queries in q.split(block if keys > 2 * block else 2 * block, dim=2):
+        first, end = max(start - reach, 0), start + queries.shape[2]
+        offsets = torch.arange(first - start, end - start, device=q.device)
+        bias = _in_parts(rates[:, None] * offsets / scale, k.dtype).expand(len(k), -1, -1, -1)
+        mixed = causal_attention(
+            F.pad(queries, (0, _EXTRA), value=1.0),
+            torch.cat([k[:, :, first:end], bias], dim=-1),
+            F.pad(v[:, :, first:end], (0, _EXTRA)),
+            scale,
+        )
+        outputs.append(mixed[..., :size])
+        start = end
+    return torch.cat(outputs, dim=2)
+
+
+def _in_parts(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """`bias` as a sum of three numbers of `dtype`, since one half-precision number is too coarse."""
+    rest = bias.clamp(-60_000, 60_000) if dtype == torch.float16 else bias
+    parts = []
+    for _ in range(3):
+        parts.append(rest.to(dtype))
+        rest = (rest - parts[-1]).detach()
+    return F.pad(torch.stack(parts, dim=-1), (0, _EXTRA - len(parts)))
+
+
+@torch.no_grad()
+def _reach(q: Tensor, k: Tensor, rates: Tensor, scale: float) -> int:
+    """The distance past which no key can matter, whatever it holds."""
+    longest_query, longest_key = (x.float().norm(dim=-1).amax(dim=(0, 2)) for x in (q, k))
+    reach = (2 * scale * longest_query * longest_key + _NEGLIGIBLE) / rates
+    return math.ceil(reach.nan_to_num(math.inf).max().clamp(max=k.shape[2]).item())

@@ -1,0 +1,84 @@
+"""The architectures by name, and how settings become one of them."""
+
+import importlib
+from dataclasses import asdict, fields
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from smallforge.config.settings import ModelSettings
+from smallforge.errors import InputError, suggestion
+from smallforge.models.base import Decoder, LanguageModel, ModelConfig
+from smallforge.models.own_class import OwnModel, construct
+
+ARCHITECTURES = {
+    "gpt": "GPT",
+    "cozet": "Cozet",
+    "ripple": "Ripple",
+    "tmt": "TMT",
+    "lumia": "Lumia",
+    "translator": "Translator",
+}
+"""The class in the module of each name."""
+TRANSFORMERS = "transformers"
+"""The name under which a run records a model of that library."""
+FROM_DATA = ("vocab_size", "pad_id")
+
+
+def is_own(name: str) -> bool:
+    return ":" in name
+
+
+def architecture(name: str) -> type[Decoder]:
+    if name not in ARCHITECTURES:
+        raise InputError(
+            f"There is no model {name}. {suggestion(name, ARCHITECTURES)} "
+            "Your own class is named as FILE.py:Class."
+        )
+    module = importlib.import_module(f"smallforge.models.{name}")
+    cls: type[Decoder] = getattr(module, ARCHITECTURES[name])
+    return cls
+
+
+def size_options(settings: ModelSettings) -> dict[str, Any]:
+    cls = architecture(settings.name)
+    size = (settings.size or cls.default_size).lower()
+    if size not in cls.sizes:
+        raise InputError(f"{settings.name} has no size {size}. Choose from: {', '.join(cls.sizes)}.")
+    return cls.sizes[size]
+
+
+def configure(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int = 0) -> ModelConfig:
+    """The full configuration of a built-in architecture."""
+    config_class = architecture(settings.name).Config
+    known = {field.name for field in fields(config_class)} - set(FROM_DATA)
+    for key, value in settings.options.items():
+        if key not in known:
+            raise InputError(f"{settings.name} has no setting model.{key}. {suggestion(key, known)}")
+        if isinstance(value, int | float) and value < 0:
+            raise InputError(f"model.{key} is {value}, and cannot be below 0.")
+    values = size_options(settings) | {"context": seq_len} | settings.options
+    try:
+        return TypeAdapter(config_class).validate_python(
+            values | {"vocab_size": vocab_size, "pad_id": pad_id}
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{'.'.join(['model', *map(str, first['loc'])])}: {problem}.") from None
+
+
+def pin(settings: ModelSettings, config: ModelConfig) -> None:
+    """Write out every value, so that a run does not depend on later sizes and defaults."""
+    for key, value in asdict(config).items():
+        if key not in FROM_DATA:
+            setattr(settings, key, value)
+
+
+def build(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None) -> LanguageModel:
+    """A model with fresh weights. `pad_id` is given for sentence pairs."""
+    if not is_own(settings.name):
+        return architecture(settings.name)(configure(settings, vocab_size, seq_len, pad_id or 0))
+    given = {"vocab_size": vocab_size} | ({} if pad_id is None else {"pad_id": pad_id})
+    module = construct(settings.name, settings.options | given)
+    return OwnModel(module, vocab_size, seq_len, translates=pad_id is not None)
