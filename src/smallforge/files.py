@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from smallforge.errors import InputError
 
+STDIN = Path("standard input")
 PARTIAL = ".partial-"
 ENCODING_ADVICE = (
     "If it was saved as UTF-16 or Windows-1252, pass --encoding utf-16 or --encoding cp1252, "
@@ -22,18 +23,22 @@ ENCODING_ADVICE = (
 
 
 @contextmanager
-def open_text(path: Path, encoding: str = "utf-8", newline: str | None = None) -> Iterator[TextIO]:
-    """Open a text file, gzipped or not. What goes wrong while reading it is an `InputError`."""
+def open_text(
+    path: Path | None, encoding: str = "utf-8", newline: str | None = None
+) -> Iterator[TextIO]:
+    """Open a text file, gzipped or not, or standard input. Failing to read it is an `InputError`."""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise InputError(f"There is no encoding {encoding!r}. {ENCODING_ADVICE}") from None
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    opener = gzip.open if path and path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding=codec, newline=newline) as file:
+        with opener(path or os.dup(0), "rt", encoding=codec, newline=newline) as file:
             yield file
     except UnicodeError as error:
-        raise InputError(f"{path} is not {encoding} text ({error}). {ENCODING_ADVICE}") from None
+        raise InputError(
+            f"{path or STDIN} is not {encoding} text ({error}). {ENCODING_ADVICE}"
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error}). Fetch it again.") from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

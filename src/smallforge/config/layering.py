@@ -118,7 +118,9 @@ def validate(flat: Flat) -> Settings:
     sections: dict[str, Flat] = {}
     for key, value in flat.items():
         kind = FIELDS[key].annotation if key in FIELDS else None
-        if isinstance(value, str) and any(get_origin(k) is Literal for k in (kind, *get_args(kind))):
+        if isinstance(value, str) and any(
+            get_origin(k) is Literal for k in (kind, *get_args(kind))
+        ):
             value = value.lower()
         section, _, name = key.partition(".")
         sections.setdefault(section, {})[name] = value

@@ -86,8 +86,6 @@ class DataSettings(Section):
     """The width of the ids in a `.bin` file that does not record it."""
     vocab_size: Count | None = None
     """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
-    windows: Literal["shuffled", "random"] = "shuffled"
-    """`shuffled` reads each token once an epoch; `random` draws windows independently."""
 
 
 class TrainingSettings(Section):
@@ -107,6 +105,8 @@ class TrainingSettings(Section):
     """Tokens in a window, or the most in a conversation or sentence."""
     grad_accum: Count = 1
     """Micro-batches in a step."""
+    order: Literal["shuffled", "cyclic", "random"] = "shuffled"
+    """A new order each epoch, one shuffled order for all, or independent windows of text."""
     seed: Seed = 0
     """Seeds the weights, the order of the data and dropout."""
     device: str = "auto"
@@ -136,8 +136,10 @@ class OptimizerSettings(Section):
     """`muon` is Muon on the hidden matrices and AdamW on the rest."""
     lr: Positive = 3e-3
     """The peak rate. By default it follows the width."""
-    ngram_lr: Positive = 0.05
+    ngram_lr: Positive = 0.1
     """The peak rate of the n-gram table."""
+    ngram_restart: bool = True
+    """Empty the n-gram table once a pass, so that it never holds the text being read."""
     betas: tuple[Share, Share] = (0.9, 0.95)
     """AdamW's betas."""
     eps: Positive = 1e-8
@@ -154,6 +156,8 @@ class OptimizerSettings(Section):
     """Steps of warm-up. When `warmup_ratio` is given too, the shorter holds."""
     warmup_ratio: Share | None = None
     """The warm-up as a share of the run. With neither, 2%."""
+    hold_ratio: Share = 0.0
+    """The share of the time after the warm-up for which the rate stays at its peak."""
     final_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The rate at the end, as a share of the peak."""
 

@@ -25,8 +25,15 @@ class Batch(NamedTuple):
 
     def to(self, device: torch.device) -> "Batch":
         if device.type == "cuda":  # a copy from pinned memory does not make the host wait
-            return Batch(*(t if t is None else t.pin_memory().to(device, non_blocking=True) for t in self))  # type: ignore[arg-type]
+            return Batch(
+                *(t if t is None else t.pin_memory().to(device, non_blocking=True) for t in self)
+            )  # type: ignore[arg-type]
         return Batch(*(t if t is None else t.to(device) for t in self))  # type: ignore[arg-type]
+
+    def unscored(self) -> "Batch":
+        """The same inputs without a target."""
+        nowhere = torch.zeros(0, dtype=torch.int64)
+        return self._replace(targets=torch.full_like(self.targets, IGNORE), scored=nowhere)
 
     @classmethod
     def of(cls, inputs: Keys, targets: Keys, source: Keys | None = None) -> "Batch":
@@ -91,15 +98,23 @@ class Feed:
     """A step's batches follow from its number, so resuming needs no saved position."""
 
     def __init__(
-        self, examples: Examples, training: TrainingSettings, rank: int = 0, ranks: int = 1
+        self,
+        examples: Examples,
+        training: TrainingSettings,
+        parts: int,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
-        self.examples, self.training, self.rank = examples, training, rank
-        self.parts = training.grad_accum * ranks
-        self.steps_per_epoch = examples.steps_per_epoch(training, self.parts)
+        """A step has `parts` micro-batches in all, however many `ranks` now share them."""
+        self.examples, self.training, self.parts = examples, training, parts
+        self.rank, self.ranks = rank, ranks
+        self.steps_per_epoch = examples.steps_per_epoch(training, parts)
 
     def __getitem__(self, step: int) -> Step:
-        examples, first = self.examples, self.rank * self.training.grad_accum
+        examples = self.examples
         keys = examples.step_keys(step, self.training, self.parts)
-        mine = np.array_split(keys, self.parts)[first : first + self.training.grad_accum]
+        mine = np.array_split(keys[self.rank :: self.ranks], -(-self.parts // self.ranks))
         batches = [examples.collate(k) for part in mine if len(part) for k in examples.refine(part)]
+        if not batches:  # every rank has to take part in the exchange of gradients
+            batches = [examples.collate(keys[-1:]).unscored()]
         return Step(batches, examples.count_targets(keys), len(keys))

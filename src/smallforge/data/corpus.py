@@ -2,29 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
+from smallforge.cache import cache_path
 from smallforge.config.settings import DataSettings
 from smallforge.console import log, megabytes
-from smallforge.data import hub, token_files
-from smallforge.data.cache import cache_path
+from smallforge.data import hub
 from smallforge.data.encoding import Part, kind_of, learn_vocabulary, write_tokens
 from smallforge.data.pretokenised import find_token_file, load_token_files
-from smallforge.data.stored import VAL_BYTES, VAL_FRACTION, Corpus, Stored
-from smallforge.data.sources import Source, open_source, stamps
+from smallforge.data.sources import Source, open_source
 from smallforge.data.spool import Spool
+from smallforge.data.stored import VAL_BYTES, VAL_FRACTION, Corpus, Stored
 from smallforge.data.token_files import META, map_array
-from smallforge.data.tokenizer import Ids, Tokenizer
+from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.errors import InputError
-from smallforge.files import read_json, replacing, write_json
+from smallforge.files import read_json, replacing
 
 SYNTHETIC_VOCABULARY = 32_000
 
@@ -35,10 +34,12 @@ def load_corpus(
     *,
     whole: bool = False,
     enough: Callable[[Source], int | None] = lambda _: None,
+    earlier: str | None = None,
 ) -> Corpus:
     """`given` replaces the tokenizer settings. With `whole`, all is `val` and nothing is split.
 
     `enough` says how many bytes of a source the run can use. That is recorded in `data`.
+    `earlier` names the cache entry that a run began with, which serves if the data is unchanged.
     """
     if not data.dataset:
         raise InputError("Name the data with --dataset: a file, a folder, or python-docs to try.")
@@ -55,23 +56,27 @@ def load_corpus(
     if val_spec is None and source.streamed and data.dataset.lower() in hub.SHORT_NAMES:
         val_spec = data.dataset
     val = open_source(val_spec, data, validation=True) if val_spec and not whole else None
-    return _from_sources(source, val, data, given, whole)
+    return _from_sources(source, val, data, given, whole, earlier)
 
 
 def _from_sources(
-    source: Source, val: Source | None, data: DataSettings, given: Vocabulary | None, whole: bool
+    source: Source,
+    val: Source | None,
+    data: DataSettings,
+    given: Vocabulary | None,
+    whole: bool,
+    earlier: str | None,
 ) -> Corpus:
     if given:
         tokenizer, target = given.tokenizer, given.target
     else:
         tokenizer = existing_tokenizer(data.tokenizer or "bpe")
         target = existing_tokenizer(data.target_tokenizer) if data.target_tokenizer else None
-    folder = cache_path(
-        [each and each.identity for each in (source, val)],
-        [each and each.fingerprint for each in (tokenizer, target)],
-        data.model_dump(exclude={"train_on", "windows"}),
-        whole,
-    )
+    identities = [each and each.identity for each in (source, val)]
+    stem = cache_path(identities, data.model_dump(exclude={"train_on"}), whole)
+    by_tokenizer = cache_path([each and each.fingerprint for each in (tokenizer, target)])
+    folder = stem.with_name(f"{stem.name}-{by_tokenizer.name[:16]}")
+    folder = next((p for p in stem.parent.glob(f"{stem.name}-*") if p.name == earlier), folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")), ExitStack() as stack:
         if not folder.is_dir():

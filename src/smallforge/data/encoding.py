@@ -93,7 +93,9 @@ def write_tokens(
                 update(counts["bytes"] / spool.bytes, f"{counts['tokens']:,} tokens")
         digest.update(name.encode())
         meta[f"{name}_tokens"] = counts["tokens"]
-        if counts["unknown"] and vocabulary.tokenizer.config["unk_token"] != vocabulary.tokenizer.config.get("eos_token"):
+        if counts["unknown"] and vocabulary.tokenizer.config[
+            "unk_token"
+        ] != vocabulary.tokenizer.config.get("eos_token"):
             notes.append(
                 f"{counts['unknown']:,} characters of {spool.name} ({name}) are unknown to the "
                 f"tokenizer and were read as <unk>{_examples_of_unseen(spool, side, vocabulary)}. "
@@ -127,7 +129,9 @@ def _groups(items: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
 
 def _text_blocks(spool: Spool, side: Side, tokenizer: Tokenizer) -> Iterator[tuple[Ids, int]]:
     if tokenizer.kind == "ids":
-        raise InputError(f"{spool.name} is text, and this model has no tokenizer. Give token files.")
+        raise InputError(
+            f"{spool.name} is text, and this model has no tokenizer. Give token files."
+        )
     end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
     for pieces, size in _groups((piece, len(piece.text)) for piece in spool.pieces(side)):
         arrays = []
@@ -142,7 +146,10 @@ def _example_blocks(
     """The index has a row (length, source length, first target) for each example."""
     encode = _PairEncoder(vocabulary) if kind == "pairs" else _ChatEncoder(vocabulary.tokenizer)
     sized = ((item, len(str(item))) for item in spool.items(side))
-    with stem.with_suffix(".mask").open("wb") as masks, stem.with_suffix(".index").open("wb") as index:
+    with (
+        stem.with_suffix(".mask").open("wb") as masks,
+        stem.with_suffix(".index").open("wb") as index,
+    ):
         for items, size in _groups(sized):
             examples = encode(items)
             masks.write(np.concatenate([mask for _, mask, _ in examples]).tobytes())

@@ -23,7 +23,7 @@ def examples_of(corpus: Corpus, side: Side, data: DataSettings, seq_len: int) ->
                 f"Too little text: {stored.name} gives {len(stored.ids)} tokens for {purpose}, "
                 f"and at least {needed} are needed. Add text, or {remedy}."
             )
-        return Windows(stored.ids, seq_len, wrap=side == "train", random=data.windows == "random")
+        return Windows(stored.ids, seq_len, wrap=side == "train")
     end_id = None
     if corpus.kind == "conversations":
         from smallforge.data.chat_format import ChatFormat
@@ -49,7 +49,9 @@ def report_losses(examples: Examples, name: str) -> None:
 def describe_losses(examples: Sequences, name: str) -> str:
     total, limit = len(examples) + examples.dropped, f"{examples.seq_len} tokens (--seq-len)"
     if examples.pairs:
-        return f"Of {total:,} {name} pairs, {examples.dropped:,} were dropped as longer than {limit}."
+        return (
+            f"Of {total:,} {name} pairs, {examples.dropped:,} were dropped as longer than {limit}."
+        )
     return (
         f"Of {total:,} {name} rows, {int(examples.is_cut.sum()):,} were cut to {limit}, and "
         f"{examples.dropped:,} were dropped because the prompt alone fills them."

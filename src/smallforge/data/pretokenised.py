@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from smallforge.cache import cache_path
 from smallforge.config.settings import DataSettings
 from smallforge.console import log
 from smallforge.data import token_files
-from smallforge.data.cache import cache_path
 from smallforge.data.sources import stamps
 from smallforge.data.stored import VAL_FRACTION, VAL_TOKENS, Corpus, Stored
 from smallforge.data.token_files import map_array
@@ -24,7 +24,9 @@ def find_token_file(spec: str, side: str) -> Path | None:
     return path if path.suffix.lower() == ".bin" and path.is_file() else None
 
 
-def load_token_files(path: Path, data: DataSettings, given: Vocabulary | None, whole: bool) -> Corpus:
+def load_token_files(
+    path: Path, data: DataSettings, given: Vocabulary | None, whole: bool
+) -> Corpus:
     assert data.dataset
     paths = [path]
     if data.val_dataset and not whole:
@@ -50,11 +52,15 @@ def load_token_files(path: Path, data: DataSettings, given: Vocabulary | None, w
                 f"of {limit}. Check --tokenizer and --token-dtype."
             )
         if scan["halves"] and not data.token_dtype:
-            raise InputError(f"Every second id of {each} is 0. Pass --token-dtype uint32 or uint16.")
+            raise InputError(
+                f"Every second id of {each} is 0. Pass --token-dtype uint32 or uint16."
+            )
     sides = [Stored(str(p), map_array(p, dtype)) for p, dtype in zip(paths, dtypes, strict=True)]
     if len(sides) == 1 and not whole:
         ids = sides[0].ids
-        cut = len(ids) - round(len(ids) * (data.val_fraction or min(VAL_FRACTION, VAL_TOKENS / (len(ids) + 1))))
+        cut = len(ids) - round(
+            len(ids) * (data.val_fraction or min(VAL_FRACTION, VAL_TOKENS / (len(ids) + 1)))
+        )
         sides = [Stored(str(path), ids[:cut]), Stored(str(path), ids[cut:])]
     fingerprint = "".join(scan["digest"] for scan in scans)
     return Corpus("text", Vocabulary(tokenizer), sides[0], sides[-1], fingerprint)
@@ -67,15 +73,24 @@ def _tokenizer_of_files(
     given: Vocabulary | None,
 ) -> Tokenizer | None:
     tokenizer = given.tokenizer if given else descriptions[0].tokenizer
-    if tokenizer is None and data.tokenizer and not (tokenizer := existing_tokenizer(data.tokenizer)):
+    if (
+        tokenizer is None
+        and data.tokenizer
+        and not (tokenizer := existing_tokenizer(data.tokenizer))
+    ):
         raise InputError(
             f"{paths[0]} holds ids, so --tokenizer {data.tokenizer} cannot be learned from it. "
             "Name the tokenizer that wrote it."
         )
     for path, found in zip(paths, descriptions, strict=True):
         if tokenizer and found.tokenizer and tokenizer.kind != "ids":
-            if not found.tokenizer.backend.get_vocab().items() <= tokenizer.backend.get_vocab().items():
-                raise InputError(f"{path} was written with another tokenizer. Prepare it with this one.")
+            if (
+                not found.tokenizer.backend.get_vocab().items()
+                <= tokenizer.backend.get_vocab().items()
+            ):
+                raise InputError(
+                    f"{path} was written with another tokenizer. Prepare it with this one."
+                )
     return tokenizer
 
 

@@ -35,6 +35,7 @@ class Sequences(Examples):
         self.tokens = int(self.lengths.sum() + self.sources.sum())
         self._rank = np.maximum(self.lengths, self.sources) * (seq_len + 1) + self.lengths
         self._epoch: tuple[object, list[Keys]] = None, []
+        self._step_counts: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -78,11 +79,14 @@ class Sequences(Examples):
     def steps_per_epoch(self, training: TrainingSettings, parts: int) -> int:
         if not training.batch_tokens:
             return super().steps_per_epoch(training, parts)
-        return len(self._epoch[1] if self._epoch[1] else self._steps(0, training, parts))
+        tokens = training.batch_tokens * parts
+        if tokens not in self._step_counts:
+            self._step_counts[tokens] = len(self._by_tokens(self.evaluation_keys(), tokens))
+        return self._step_counts[tokens]
 
     def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
         epoch, index = divmod(step, self.steps_per_epoch(training, parts))
-        return self._steps(epoch, training, parts)[index]
+        return self._steps(0 if training.order == "cyclic" else epoch, training, parts)[index]
 
     def _steps(self, epoch: int, training: TrainingSettings, parts: int) -> list[Keys]:
         identity = epoch, training.seed, training.batch_size, training.batch_tokens, parts

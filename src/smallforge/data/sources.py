@@ -16,7 +16,7 @@ from smallforge.console import log
 from smallforge.data import hub, tables
 from smallforge.data.shapes import Item, Pair, Shapes
 from smallforge.errors import InputError, suggestion
-from smallforge.files import open_text, refuse_nul
+from smallforge.files import STDIN, open_text, refuse_nul
 
 BUILT_IN = ("python-docs", "python-code", "synthetic", *hub.SHORT_NAMES)
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -154,10 +154,10 @@ def _aligned_files(prefix: str, data: DataSettings) -> list[Path] | None:
     return None
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
+def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
     """Lines that only a newline ends."""
     with open_text(path, encoding, newline="\n") as file:
-        yield from (line.rstrip("\r\n") for line in tables.bounded_lines(file, path))
+        yield from (line.rstrip("\r\n") for line in tables.bounded_lines(file, path or STDIN))
 
 
 def _pairs(paths: list[Path], encoding: str) -> Iterator[Pair | None]:
@@ -190,5 +190,7 @@ def _standard_library() -> list[Path]:
     found = []
     for parent, folders, names in os.walk(root):
         folders[:] = [name for name in folders if not left_out.fullmatch(name)]
-        found += [Path(parent, name) for name in names if re.fullmatch(r"(?!_sysconfig).*\.py", name)]
+        found += [
+            Path(parent, name) for name in names if re.fullmatch(r"(?!_sysconfig).*\.py", name)
+        ]
     return sorted(found)

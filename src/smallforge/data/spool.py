@@ -63,7 +63,9 @@ class Spool:
         elif isinstance(item, Document):
             self._write_document(item, seed, max_bytes)
         else:
-            kind = TEXT if isinstance(item, str) else PAIR if isinstance(item, Pair) else CONVERSATION
+            kind = (
+                TEXT if isinstance(item, str) else PAIR if isinstance(item, Pair) else CONVERSATION
+            )
             text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
             raw = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
             self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(raw, seed), kind) + raw)

@@ -64,7 +64,9 @@ def _describe_nanogpt(path: Path) -> Description:
     try:
         meta = _PlainData(io.BytesIO(path.read_bytes())).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise InputError(f"{path} was refused: {error}. Save it as a dict of numbers and strings.") from None
+        raise InputError(
+            f"{path} was refused: {error}. Save it as a dict of numbers and strings."
+        ) from None
     if not isinstance(meta, dict) or not isinstance(size := meta.get("vocab_size"), int):
         raise InputError(f"{path} should be a dict with vocab_size.")
     if not 0 < size <= MAX_VOCABULARY:

@@ -188,7 +188,9 @@ class Tokenizer:
             sizes[list(ordinary.values())] = list(map(len, ordinary))
             return sizes
         # Decoding after another token shows the space that some decoders add or drop.
-        anchor = min(index for token, index in ordinary.items() if token.isalnum() or self.kind == "char")
+        anchor = min(
+            index for token, index in ordinary.items() if token.isalnum() or self.kind == "char"
+        )
         before = len(self.decode([anchor]).encode())
         texts = self.backend.decode_batch([[anchor, index] for index in ordinary.values()])
         for (token, index), text in zip(ordinary.items(), texts, strict=True):

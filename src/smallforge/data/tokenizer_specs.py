@@ -7,42 +7,40 @@ from pathlib import Path
 
 from smallforge.data.tokenizer import SMALLEST_BPE, Tokenizer
 from smallforge.errors import InputError
+from smallforge.remote import could_be_repository, fetch_file
 
 BPE_SAMPLE_BYTES = 32_000_000
 _LEARNED = re.compile(r"char|bpe(?::(\d+))?", re.IGNORECASE)
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
-_KINDS = "char, byte, bpe, bpe:N, a Hub name such as gpt2, or the path of a tokenizer.json"
+_KINDS = "char, byte, bpe, bpe:N, gpt2, a Hub name as OWNER/NAME, or the path of a tokenizer.json"
 
 
 def existing_tokenizer(spec: str) -> Tokenizer | None:
     """The tokenizer that `spec` names, or None if it has to be learned from the data."""
     if learned := _LEARNED.fullmatch(spec):
         if learned[1] and not SMALLEST_BPE <= int(learned[1]) <= 2**22:
-            raise InputError(f"--tokenizer {spec}: the size must be from {SMALLEST_BPE} to {2**22}.")
+            raise InputError(
+                f"--tokenizer {spec}: the size must be from {SMALLEST_BPE} to {2**22}."
+            )
         return None
     if spec.lower() == "byte":
         return Tokenizer.of_bytes()
     if Path(spec).expanduser().exists():
         return Tokenizer.load(Path(spec).expanduser())
-    if spec.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", spec):
+    if spec.endswith(".json") or not could_be_repository(full_hub_name(spec)):
         raise InputError(f"There is no tokenizer {spec}. Give {_KINDS}.")
-    return Tokenizer.load(_download(_HUB_ALIASES.get(spec, spec)))
+    return Tokenizer.load(_download(full_hub_name(spec)))
+
+
+def full_hub_name(name: str) -> str:
+    return _HUB_ALIASES.get(name, name)
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = Path(hf_hub_download(name, "tokenizer.json"))
-    except Exception as error:  # the client has a dozen unrelated ways to fail
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"The Hub did not serve the tokenizer {name}: {cause}\nGive {_KINDS}.") from None
+    if not (path := fetch_file(name, "tokenizer.json")):
+        raise InputError(f"{name} has no tokenizer.json on the Hub. Give {_KINDS}.")
     for optional in ("tokenizer_config.json", "chat_template.jinja"):
-        try:
-            hf_hub_download(name, optional)
-        except EntryNotFoundError:
-            continue
+        fetch_file(name, optional)
     return path
 
 

@@ -11,9 +11,9 @@ from smallforge.data.tokenizer import Ids
 class Windows(Examples):
     """A key is where a window starts. Training reads on from the end to the start."""
 
-    def __init__(self, ids: Ids, seq_len: int, *, wrap: bool, random: bool = False) -> None:
+    def __init__(self, ids: Ids, seq_len: int, *, wrap: bool) -> None:
         self.ids, self.seq_len, self.tokens = ids, seq_len, len(ids) - 1
-        self.wrap, self.random = wrap, random
+        self.wrap = wrap
         self._epoch: tuple[tuple[int, int], Shuffle, int] | None = None
 
     def __len__(self) -> int:
@@ -30,13 +30,14 @@ class Windows(Examples):
 
     def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
         rows = training.batch_size * parts
-        if self.random and not training.carry_state:
+        if training.order == "random" and not training.carry_state:
             generator = np.random.default_rng((training.seed, step))
             return generator.integers(len(self.ids) - self.seq_len, size=rows)
         epoch, index = divmod(step, self.steps_per_epoch(training, parts))
         if self._epoch is None or self._epoch[0] != (training.seed, epoch):
             shift = int(np.random.default_rng((training.seed, epoch, 1)).integers(self.seq_len))
-            self._epoch = (training.seed, epoch), Shuffle(len(self), training.seed, epoch), shift
+            shuffle = Shuffle(len(self), training.seed, 0 if training.order == "cyclic" else epoch)
+            self._epoch = (training.seed, epoch), shuffle, shift
         _, shuffle, shift = self._epoch
         if training.carry_state:  # each row has its own stretch of the text
             return shift + np.arange(rows) * len(self.ids) // rows + index * self.seq_len

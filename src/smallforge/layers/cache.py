@@ -23,6 +23,14 @@ class Cache:
         for state in self.states.values():
             _select(state, rows)
 
+    def reread(self, ids: Tensor) -> Tensor:
+        """For a model that keeps no state: everything read so far, and then `ids`."""
+        return extend(self.states["text"], "ids", ids[..., None])[..., 0]
+
+    def detach(self) -> None:
+        for state in self.states.values():
+            state.update({name: tensor.detach() for name, tensor in state.items()})
+
     def keep_sources(self, rows: Tensor) -> None:
         _select(self.source, rows)
 

@@ -16,7 +16,9 @@ def recurrent_memory(
     if memory is None:
         memory = v.new_zeros(len(v), k.shape[-1], v.shape[-1])
     readings = []
-    for query, key, value, logit in zip(*(x.unbind(1) for x in (q, k, v, gate_logits)), strict=True):
+    for query, key, value, logit in zip(
+        *(x.unbind(1) for x in (q, k, v, gate_logits)), strict=True
+    ):
         gate = torch.sigmoid(logit)[:, None, None]
         memory = gate * memory + (1 - gate) * key[:, :, None] * value[:, None, :]
         readings.append(query[:, None] @ memory)

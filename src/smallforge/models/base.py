@@ -34,7 +34,9 @@ class ModelConfig:
         for name in ("dropout", "ngram_dropout"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
         if not self.heads:
-            self.heads = max(self.width // (64 if self.width % 64 == 0 and self.width > 64 else 32), 1)
+            self.heads = max(
+                self.width // (64 if self.width % 64 == 0 and self.width > 64 else 32), 1
+            )
         require(
             self.heads > 0 and self.width % (2 * self.heads) == 0,
             f"width {self.width} must split into {self.heads} heads of even size",

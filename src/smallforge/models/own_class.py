@@ -26,7 +26,9 @@ def import_class(name: str) -> type[nn.Module]:
     if folder not in sys.path:
         sys.path.append(folder)  # as for a script, its neighbours can be imported
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = (
+            _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        )
     except Exception as error:
         raise InputError(f"{place} cannot be imported: {_with_line(error)}") from error
     classes = {
@@ -35,7 +37,9 @@ def import_class(name: str) -> type[nn.Module]:
         if isinstance(value, type) and issubclass(value, nn.Module)
     }
     if class_name not in classes:
-        raise InputError(f"{place} has no nn.Module {class_name}. {suggestion(class_name, classes)}")
+        raise InputError(
+            f"{place} has no nn.Module {class_name}. {suggestion(class_name, classes)}"
+        )
     return classes[class_name]
 
 
@@ -70,7 +74,9 @@ def _with_line(error: Exception) -> str:
 class OwnModel(LanguageModel):
     """Its states are already logits. With no decoding state, it rereads the text at each token."""
 
-    def __init__(self, module: nn.Module, vocab_size: int, window: int, *, translates: bool) -> None:
+    def __init__(
+        self, module: nn.Module, vocab_size: int, window: int, *, translates: bool
+    ) -> None:
         super().__init__()
         self.module, self.head = module, nn.Identity()
         self.vocab_size, self.window, self.translates = vocab_size, window, translates
@@ -94,9 +100,7 @@ class OwnModel(LanguageModel):
         if cache is not None and self.caches:
             keywords["state"] = cache.foreign
         elif cache is not None:
-            read = cache.states["text"]
-            arguments = [torch.cat([read["ids"], ids], dim=1) if read else ids]
-            read["ids"] = arguments[0]
+            arguments = [cache.reread(ids)]
         if cache is not None and self.translates:
             source = cache.source["ids"]
             arguments.insert(0, source.repeat_interleave(len(ids) // len(source), dim=0))
@@ -129,7 +133,9 @@ class OwnModel(LanguageModel):
         except Exception as error:
             shapes = " and ".join(str(tuple(argument.shape)) for argument in arguments)
             name = type(self.module).__name__
-            raise InputError(f"{name} failed on ids of shape {shapes}: {_with_line(error)}") from error
+            raise InputError(
+                f"{name} failed on ids of shape {shapes}: {_with_line(error)}"
+            ) from error
         finally:
             for hook in hooks:
                 hook.remove()
@@ -149,4 +155,6 @@ class OwnModel(LanguageModel):
 
 
 def _part(output: Any, name: str, default: Any = None) -> Any:
-    return output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
+    return (
+        output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
+    )

@@ -44,17 +44,23 @@ def size_options(settings: ModelSettings) -> dict[str, Any]:
     cls = architecture(settings.name)
     size = (settings.size or cls.default_size).lower()
     if size not in cls.sizes:
-        raise InputError(f"{settings.name} has no size {size}. Choose from: {', '.join(cls.sizes)}.")
+        raise InputError(
+            f"{settings.name} has no size {size}. Choose from: {', '.join(cls.sizes)}."
+        )
     return cls.sizes[size]
 
 
-def configure(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int = 0) -> ModelConfig:
+def configure(
+    settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int = 0
+) -> ModelConfig:
     """The full configuration of a built-in architecture."""
     config_class = architecture(settings.name).Config
     known = {field.name for field in fields(config_class)} - set(FROM_DATA)
     for key, value in settings.options.items():
         if key not in known:
-            raise InputError(f"{settings.name} has no setting model.{key}. {suggestion(key, known)}")
+            raise InputError(
+                f"{settings.name} has no setting model.{key}. {suggestion(key, known)}"
+            )
         if isinstance(value, int | float) and value < 0:
             raise InputError(f"model.{key} is {value}, and cannot be below 0.")
     values = size_options(settings) | {"context": seq_len} | settings.options
@@ -75,7 +81,9 @@ def pin(settings: ModelSettings, config: ModelConfig) -> None:
             setattr(settings, key, value)
 
 
-def build(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None) -> LanguageModel:
+def build(
+    settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None
+) -> LanguageModel:
     """A model with fresh weights. `pad_id` is given for sentence pairs."""
     if not is_own(settings.name):
         return architecture(settings.name)(configure(settings, vocab_size, seq_len, pad_id or 0))

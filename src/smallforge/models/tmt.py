@@ -78,7 +78,9 @@ class MeshAttention(nn.Module):
         self.query = projection(config.width, config.width)
         self.key_value = projection(config.width, 2 * config.width)
         self.out = projection(config.width, config.width, zero=True)
-        self.decay = nn.Parameter(torch.full((config.heads,), 0.1)) if config.temporal_decay else None
+        self.decay = (
+            nn.Parameter(torch.full((config.heads,), 0.1)) if config.temporal_decay else None
+        )
 
     def forward(self, x: Tensor, active: Active, state: State | None) -> Tensor:
         config = self.config
@@ -89,7 +91,11 @@ class MeshAttention(nn.Module):
             return active.take(x)
         positions = torch.arange(k.shape[2], device=x.device)
         own = positions[-x.shape[1] :].expand(x.shape[:2])
-        distance = own[:1, :, None] if active.where is None else active.in_rows(active.take(own))[..., None]
+        distance = (
+            own[:1, :, None]
+            if active.where is None
+            else active.in_rows(active.take(own))[..., None]
+        )
         distance = distance - positions
         if units is None:
             bias = x.new_zeros(distance.shape).masked_fill(distance < 0, -math.inf)[:, None]
@@ -136,7 +142,9 @@ class Anchors(nn.Module):
             return out, None
         states = F.pad(x.detach().float(), (0, 1), value=1.0) * counted[:, None]
         favourite = weights.detach().sum(dim=0).argmax(dim=0)
-        return out, states.new_zeros(len(self.vectors), states.shape[1]).index_add_(0, favourite, states)
+        return out, states.new_zeros(len(self.vectors), states.shape[1]).index_add_(
+            0, favourite, states
+        )
 
     def move(self, sums: Tensor) -> None:
         counts = sums[:, -1:]
@@ -191,7 +199,9 @@ class TMT(Decoder):
 
     def __init__(self, config: TMTConfig) -> None:
         super().__init__(config)
-        self.decay = nn.Parameter(torch.full((config.width,), 0.1)) if config.temporal_decay else None
+        self.decay = (
+            nn.Parameter(torch.full((config.width,), 0.1)) if config.temporal_decay else None
+        )
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = final_gain(nn.LayerNorm(config.width, bias=False), config)
         gates = config.layers - 1 if config.early_exit else 0
@@ -227,7 +237,9 @@ class TMT(Decoder):
                 exits[:, ::PROBE_EVERY] = False
                 probes.append((x.detach()[:, ::PROBE_EVERY], logits[:, ::PROBE_EVERY]))
             running = running & ~exits
-            result.figures[f"exit_rate_{index}"] = (exits & scored).sum() / scored.sum().clamp(min=1)
+            result.figures[f"exit_rate_{index}"] = (exits & scored).sum() / scored.sum().clamp(
+                min=1
+            )
         result.states = self.norm(x)
         if probes:
             loss = self._gate_loss(probes, x[:, ::PROBE_EVERY], scored)
@@ -242,13 +254,17 @@ class TMT(Decoder):
         positions = torch.arange(start, start + ids.shape[1], device=ids.device)
         return x * torch.sigmoid(-positions[:, None] / self.config.context * self.decay)
 
-    def _gate_loss(self, probes: list[tuple[Tensor, Tensor]], last: Tensor, scored: Tensor) -> Tensor:
+    def _gate_loss(
+        self, probes: list[tuple[Tensor, Tensor]], last: Tensor, scored: Tensor
+    ) -> Tensor:
         """Each gate learns whether exiting there predicts the same token as the last layer."""
         with torch.no_grad():
             final = self.head(self.norm(last)).argmax(dim=-1)
             agrees = [self.head(self.norm(x)).argmax(dim=-1) == final for x, _ in probes]
         logits = torch.stack([logit for _, logit in probes]).float()
-        losses = F.binary_cross_entropy_with_logits(logits, torch.stack(agrees).float(), reduction="none")
+        losses = F.binary_cross_entropy_with_logits(
+            logits, torch.stack(agrees).float(), reduction="none"
+        )
         total = (losses.mean(dim=0) * scored[:, ::PROBE_EVERY]).sum()
         return total * PROBE_EVERY / scored.sum().clamp(min=1)
 

@@ -40,7 +40,9 @@ class SelfAttention(nn.Module):
         self.qkv = projection(config.width, 3 * config.width)
         self.out = projection(config.width, config.width, zero=True)
 
-    def forward(self, x: Tensor, turn: Rotation, real: Tensor | None, state: State | None) -> Tensor:
+    def forward(
+        self, x: Tensor, turn: Rotation, real: Tensor | None, state: State | None
+    ) -> Tensor:
         """Over the `real` positions of a source, or else causal."""
         qk, v = split_heads(self.qkv(x), 3 * self.heads).split([2 * self.heads, self.heads], dim=1)
         q, k = rotate(qk, turn).chunk(2, dim=1)
@@ -79,7 +81,9 @@ class Block(nn.Module):
         self.feed_forward = SquaredReLU(config.width, config.feed_forward)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, turn: Rotation, source: State, index: int, state: State | None) -> Tensor:
+    def forward(
+        self, x: Tensor, turn: Rotation, source: State, index: int, state: State | None
+    ) -> Tensor:
         real = source["real"] if self.cross is None else None
         x = x + self.dropout(self.attention(self.attention_norm(x), turn, real, state))
         if self.cross is not None:
@@ -96,11 +100,15 @@ class Translator(Decoder):
     def __init__(self, config: TranslatorConfig) -> None:
         super().__init__(config)
         self.source_embedding = (
-            None if config.shared_vocabulary else InputLayer(config.vocab_size, config.width, 0, 0, 0)
+            None
+            if config.shared_vocabulary
+            else InputLayer(config.vocab_size, config.width, 0, 0, 0)
         )
         self.blocks = nn.ModuleList(Block(config, decodes=False) for _ in range(config.layers))
         self.encoder_norm = nn.LayerNorm(config.width, bias=False)
-        self.decoder = nn.ModuleList(Block(config, decodes=True) for _ in range(config.decoder_layers))
+        self.decoder = nn.ModuleList(
+            Block(config, decodes=True) for _ in range(config.decoder_layers)
+        )
         self.norm = final_gain(nn.LayerNorm(config.width, bias=False), config)
         self.dropout = nn.Dropout(config.dropout)
 

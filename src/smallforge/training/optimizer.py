@@ -96,7 +96,14 @@ class Optimizer:
         for weight in self.parameters.values():
             weight.grad = None
 
-    def gradients(self) -> list[Tensor]:
+    def gradient_norm(self) -> Tensor:
+        return torch.nn.utils.get_total_norm(self._gradients())
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1:
+            torch._foreach_mul_(self._gradients(), factor)
+
+    def _gradients(self) -> list[Tensor]:
         """Every gradient as a dense tensor that can be scaled in place."""
         found = []
         for weight in self.parameters.values():
@@ -108,14 +115,20 @@ class Optimizer:
         return found
 
     @torch.no_grad()
-    def step(self, factor: float) -> None:
-        """Update at `factor` times the peak rates."""
+    def restart_tables(self) -> None:
+        for name, weight in self.groups.tables.items():
+            weight.zero_()
+            self.state[f"square.{name}"].zero_()
+
+    @torch.no_grad()
+    def step(self, factor: float, table_factor: float) -> None:
+        """Update at these multiples of the peak rates."""
         settings, groups = self.settings, self.groups
         self._adamw(groups.decayed, settings.lr * factor, settings.weight_decay)
         self._adamw(groups.undecayed, settings.lr * factor, 0.0)
         self._muon(groups.matrices, settings.lr * factor)
         for name, weight, grad in _with_gradients(groups.tables):
-            self._rows(weight, grad, self.state[f"square.{name}"], settings.ngram_lr * factor)
+            self._rows(weight, grad, self.state[f"square.{name}"], settings.ngram_lr * table_factor)
 
     def _adamw(self, group: Named, lr: float, weight_decay: float) -> None:
         if not (found := list(_with_gradients(group))):

@@ -20,7 +20,9 @@ def cache_root() -> Path:
 
 
 def cache_path(*identity: object) -> Path:
-    return cache_root() / xxhash.xxh3_128_hexdigest(repr((_VERSION, identity)).encode(errors="replace"))
+    return cache_root() / xxhash.xxh3_128_hexdigest(
+        repr((_VERSION, identity)).encode(errors="replace")
+    )
 
 
 def store_rows(rows: Iterable[Any]) -> str:
@@ -34,9 +36,20 @@ def store_rows(rows: Iterable[Any]) -> str:
                 digest.update(line)
                 file.write(line)
         except TypeError as error:
-            raise InputError(f"A data set should be a path, a name or a list of rows: {error}.") from None
+            raise InputError(
+                f"A data set should be a path, a name or a list of rows: {error}."
+            ) from None
     return str(scratch.replace(cache_root() / f"rows-{digest.hexdigest()}.jsonl"))
 
 
 def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def as_spec(dataset: Any) -> str | None:
+    """A path or a name as it is, and rows in memory as the file that they were written to."""
+    if isinstance(dataset, str | os.PathLike | None):
+        return dataset and str(os.fspath(dataset))  # type: ignore[return-value]
+    if isinstance(dataset, dict):
+        raise InputError("Pass one split as the data set, such as dataset['train'].")
+    return store_rows(dataset)

@@ -1,0 +1,3 @@
+from smallforge.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. A file per command: parse, call, print."""

@@ -1,0 +1,60 @@
+"""chat."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from smallforge import api
+from smallforge.cli import options, output
+from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
+from smallforge.console import log
+from smallforge.errors import InputError
+
+
+@with_flags(options.SAMPLING)
+def chat(
+    run: RunPath,
+    prompt: Annotated[str | None, typer.Option(help="Answer this one message, and stop.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    device: Device = "auto",
+    json: Json = False,
+    trust_code: TrustCode = False,
+    **flags: Any,
+) -> None:
+    """Talk to a model. Each line is a message; /reset forgets, and /exit or Ctrl-D ends."""
+    from smallforge.inference.sampling import Sampling
+
+    if json and prompt is None:
+        raise InputError("--json prints one answer, so it needs --prompt.")
+    sampling = Sampling(**flags)
+    with output.working():
+        conversation = api.load(run, device=device, trust_code=trust_code).conversation(system)
+        whole = conversation.ask(prompt or "", sampling) if json else None
+    if whole:
+        output.show(asdict(whole), json)
+        return
+    for message in _typed() if prompt is None else [prompt]:
+        if prompt is None and message == "/reset":
+            conversation.turns.clear()
+            continue
+        try:
+            conversation.ask(message, sampling, output.stream)
+        except InputError as error:
+            if prompt is not None:
+                raise
+            log.warning("%s", error)
+        output.stream("\n")
+
+
+def _typed() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line or line.strip() in ("/exit", "/quit"):
+            return
+        if line.strip():
+            yield line.strip()

@@ -1,0 +1,69 @@
+"""The `smallforge` command."""
+
+from smallforge.cli import process  # isort: skip  # first, because it notes the time
+
+import gc
+import sys
+from typing import Annotated
+
+import typer
+
+from smallforge import __version__
+from smallforge.cli import chat, evaluate, generate, models, prepare, train, translate
+from smallforge.console import printable
+from smallforge.errors import SmallforgeError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, command in {
+    "train": train.train,
+    "finetune": train.finetune,
+    "resume": train.resume,
+    "eval": evaluate.evaluate,
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "translate": translate.translate,
+    "prepare": prepare.prepare,
+    "models": models.models,
+}.items():
+    app.command(name)(command)  # type: ignore[type-var]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"smallforge {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train small language models and translators."""
+
+
+def run(arguments: list[str] | None = None) -> int:
+    """Carry out a command line, and return its exit status."""
+    try:
+        app(arguments, prog_name="smallforge")
+    except SystemExit as ended:
+        return int(ended.code or 0)
+    except SmallforgeError as error:
+        print(printable(f"{'error: ' * (error.exit_status < 128)}{error}"), file=sys.stderr)
+        return error.exit_status
+    except OSError as error:
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 1
+    return 0
+
+
+def main() -> None:
+    process.tune()
+    status = run()
+    gc.freeze()  # spares the interpreter a last collection of everything
+    sys.exit(status)

@@ -1,0 +1,96 @@
+"""Flags that several commands share. Those that are settings take their help from them."""
+
+import inspect
+from collections.abc import Callable
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import typer
+
+from smallforge.config.layering import FLAGS
+from smallforge.config.settings import FIELDS
+
+Command = Callable[..., None]
+RunPath = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, or its name on the Hub.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the model code that the run names.")
+]
+
+READING = "dataset subset split encoding text_column prompt_column response_column source_lang target_lang token_dtype"
+DATA = {"Data": f"{READING} val_dataset tokenizer target_tokenizer"}
+LAYERS = {"Settings": "recipe config set"}
+LENGTH = {"Length": "max_steps max_tokens epochs max_minutes patience"}
+STEP = {
+    "Step": "batch_size batch_tokens seq_len grad_accum lr optimizer seed device bf16 fp16 compile carry_state"
+}
+OUTPUT = {"Output": "output_dir log_every eval_every save_every keep_last"}
+TRAINING = {"Model": "model size"} | DATA | LENGTH | STEP | OUTPUT | LAYERS
+BASE = {"Base": "lora qlora partial reset_embeddings"}
+SAMPLING = {"Sampling": "max_new_tokens temperature top_k top_p sampling_seed"}
+
+_SPELLINGS = {
+    "max_steps": ["--max-steps", "--iters"],
+    "seq_len": ["--seq-len", "--chunk-size"],
+    "sampling_seed": ["--seed"],
+}
+_NO_SETTING: dict[str, tuple[Any, str]] = {
+    "recipe": (str, "The settings of an original script: cozet, ripple, tmt, lumia or translator."),
+    "config": (str, "A YAML file of settings, or the name of a size."),
+    "set": (list[str], "Any setting, as section.key=value. May be repeated."),
+    "bf16": (bool, "Mixed precision in bfloat16."),
+    "fp16": (bool, "Mixed precision in float16, with loss scaling."),
+    "max_new_tokens": (int, "The most tokens to write; 256 by default."),
+    "temperature": (float, "0 is greedy; 0.8 by default."),
+    "top_k": (int, "Draw from this many of the likeliest tokens."),
+    "top_p": (float, "Draw from the likeliest tokens that hold this much probability."),
+    "sampling_seed": (int, "Makes the draw repeatable."),
+}
+
+
+def with_flags(panels: dict[str, str]) -> Callable[[Command], Command]:
+    """Add flags to a command. Its `**flags` gets those that the user typed."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [_flag(name, panel) for panel, names in panels.items() for name in names.split()]
+
+        def call(**values: Any) -> None:
+            typed = {
+                name.removeprefix("sampling_"): value
+                for name, value in values.items()
+                if value is not None or name in signature.parameters
+            }
+            command(**typed)
+
+        call.__name__, call.__doc__ = command.__name__, command.__doc__
+        call.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        call.__annotations__ = {p.name: p.annotation for p in own + added}
+        return call
+
+    return decorate
+
+
+def _flag(name: str, panel: str) -> inspect.Parameter:
+    if name in _NO_SETTING:
+        kind, text = _NO_SETTING[name]
+    else:
+        field = FIELDS[FLAGS[name]]
+        kind, text = _plain(field.annotation), (field.description or "").replace("`", "")
+    spellings = _SPELLINGS.get(name, [f"--{name.replace('_', '-')}"])
+    option = typer.Option(*spellings, help=text, rich_help_panel=panel, show_default=False)
+    annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _plain(kind: Any) -> Any:
+    """The type for the parser. Ranges and choices are checked with the settings."""
+    while get_origin(kind) in (Annotated, Union, UnionType):
+        kind = next(part for part in get_args(kind) if part is not NoneType)
+    return kind if kind in (bool, int, float) else str

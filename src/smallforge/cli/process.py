@@ -1,0 +1,21 @@
+"""What only the owner of the process may do to make it start, run and end faster."""
+
+import ctypes
+import gc
+import os
+import platform
+import time
+
+STARTED = time.monotonic() - time.process_time()
+"""About when the process began: until now it has only computed."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune() -> None:
+    # Importing torch makes millions of objects that all stay, and each collection visits them.
+    gc.set_threshold(200_000, 20, 100)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # Otherwise each step hands its activations back to the system, and faults them in anew.
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)

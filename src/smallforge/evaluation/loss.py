@@ -1,0 +1,91 @@
+"""Held-out loss, and the stability figures C, H and R."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from smallforge.data.batches import IGNORE, Batch, Examples
+from smallforge.data.order import Keys
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.scoring import bits_per_byte, perplexity, prediction_sums, read_batch
+from smallforge.machine import Machine
+from smallforge.models.base import LanguageModel
+
+Scores = dict[str, float | None]
+
+
+@contextmanager
+def evaluating(model: nn.Module, machine: Machine) -> Iterator[None]:
+    """Evaluation mode, which afterwards leaves each module's mode and the random state as found."""
+    modes = [(module, module.training) for module in model.modules()]
+    random_state = machine.random_state()
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        machine.set_random_state(random_state)
+        for module, training in modes:
+            module.training = training
+
+
+def count_bytes(batch: Batch, vocabulary: Vocabulary) -> int:
+    sizes, targets = vocabulary.output.token_bytes, batch.targets.numpy()
+    return 0 if sizes is None else int(sizes[targets[targets != IGNORE]].sum())
+
+
+def evaluate(
+    model: LanguageModel,
+    examples: Examples,
+    batches: list[Keys],
+    vocabulary: Vocabulary,
+    machine: Machine,
+) -> Scores:
+    """Every figure is a sum over target tokens, divided once."""
+    sums: defaultdict[str, float] = defaultdict(float)
+    with evaluating(model, machine), machine.autocast():
+        for keys in batches[machine.rank :: machine.ranks]:
+            batch = examples.collate(keys)
+            sums["bytes"] += count_bytes(batch, vocabulary)
+            for name, value in _batch_sums(
+                model, batch.to(machine.device), vocabulary.size
+            ).items():
+                sums[name] += value
+    total = machine.sum_figures(sums)
+    tokens = total["tokens"]
+    top = total["top"] / tokens
+    return {
+        "loss": total["loss"] / tokens,
+        "perplexity": perplexity(total["loss"] / tokens),
+        "bpb": bits_per_byte(total["loss"], total["bytes"]),
+        "accuracy": total["accuracy"] / tokens,
+        "tokens": int(tokens),
+        "C": (total["cosines"] / total["pairs"] + 1) / 2 if total.get("pairs") else None,
+        "H": total["entropy"] / tokens,
+        "R": math.sqrt(max(total["top_squared"] / tokens - top**2, 0)) / top,
+        **{name[1:]: value / tokens for name, value in total.items() if name.startswith(".")},
+    }
+
+
+def _batch_sums(model: LanguageModel, batch: Batch, vocab_size: int) -> dict[str, float]:
+    scored = read_batch(model, batch)
+    features, count = scored.features, len(scored.targets)
+    sums = prediction_sums(model, scored, vocab_size)
+    sums |= {f".{name}": value * count for name, value in features.figures.items()}
+    hidden = features.hidden if isinstance(model.head, nn.Identity) else features.states
+    if hidden is not None:
+        sums["cosines"], sums["pairs"] = _cosine_sums(hidden, batch.targets != IGNORE)
+    values = torch.stack([value.float() for value in sums.values()]).tolist()
+    return dict(zip(sums, values, strict=True)) | {"tokens": count}
+
+
+def _cosine_sums(hidden: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
+    """Over pairs of distinct positions in a row: |sum of units|^2 is their cosines, plus one each."""
+    units = F.normalize(hidden.float(), dim=-1) * counted[..., None]
+    counts = counted.sum(dim=1)
+    return units.sum(dim=1).square().sum() - units.square().sum(), (counts * (counts - 1)).sum()

@@ -1,0 +1,63 @@
+"""A model's predictions at the positions of a batch that have a target."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from smallforge.data.batches import IGNORE, Batch
+from smallforge.layers.cache import Cache
+from smallforge.layers.cross_entropy import chunk_rows
+from smallforge.models.base import Features, LanguageModel
+
+
+class Scored(NamedTuple):
+    states: Tensor
+    """(targets, width)"""
+    targets: Tensor
+    features: Features
+
+
+def read_batch(model: LanguageModel, batch: Batch, cache: Cache | None = None) -> Scored:
+    if batch.source is not None:
+        cache = model.read(batch.source)
+    mask = None if batch.scored is None else batch.targets != IGNORE
+    features = model.features(batch.inputs, cache, mask)
+    states, targets = features.states.flatten(0, 1), batch.targets.flatten()
+    if batch.scored is not None:
+        states, targets = states.index_select(0, batch.scored), targets[batch.scored]
+    return Scored(states, targets, features)
+
+
+def log_probabilities(
+    model: LanguageModel, scored: Scored, vocab_size: int
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Log-probabilities and their targets, in chunks that are small whatever the vocabulary."""
+    rows = chunk_rows(vocab_size, scored.states.device)
+    for states, targets in zip(scored.states.split(rows), scored.targets.split(rows), strict=True):
+        yield model.head(states).float().log_softmax(dim=-1), targets
+
+
+@torch.no_grad()
+def prediction_sums(model: LanguageModel, scored: Scored, vocab_size: int) -> dict[str, Tensor]:
+    """Sums over the targets, from which loss, accuracy, entropy and R follow."""
+    total = torch.zeros(5, device=scored.states.device)
+    for log_p, targets in log_probabilities(model, scored, vocab_size):
+        top, guess = log_p.max(dim=-1)
+        loss = -log_p.gather(1, targets[:, None]).sum()
+        entropy = -log_p.exp().mul_(log_p.clamp_(min=-1e4)).sum()
+        top = top.exp()
+        total += torch.stack(
+            [loss, (guess == targets).sum(), entropy, top.sum(), (top * top).sum()]
+        )
+    return dict(zip(("loss", "accuracy", "entropy", "top", "top_squared"), total, strict=True))
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700)) if math.isfinite(loss) else loss
+
+
+def bits_per_byte(nats: float, size: float) -> float | None:
+    return nats / size / math.log(2) if size else None

@@ -1,0 +1,53 @@
+"""sacreBLEU and chrF."""
+
+from typing import Any
+
+from sacrebleu.metrics import BLEU, CHRF
+
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.sequences import Sequences
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.loss import evaluating
+from smallforge.inference.translation import Search, translate_ids
+from smallforge.machine import Machine
+from smallforge.models.base import LanguageModel
+
+_TOKENIZERS = {"zh": "zh", "ja": "char", "th": "char"}
+"""For languages without spaces between words."""
+
+
+def translation_scores(
+    translations: list[str], references: list[str], language: str | None
+) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    bleu = BLEU(tokenize=_TOKENIZERS.get((language or "").lower()), force=True)
+    for name, metric in {"bleu": bleu, "chrf": CHRF()}.items():
+        scores[name] = metric.corpus_score(translations, [references]).score
+        scores[f"{name}_signature"] = str(metric.get_signature())
+    return scores
+
+
+def validation_scores(
+    model: LanguageModel,
+    val: Examples,
+    vocabulary: Vocabulary,
+    settings: Settings,
+    machine: Machine,
+) -> dict[str, float]:
+    """Greedy translations of the validation pairs, for choosing the best weights."""
+    assert isinstance(val, Sequences)
+    keys = [
+        key for batch in val.evaluation_batches(1, settings.evaluation.max_tokens) for key in batch
+    ]
+    pairs = [val.example(key) for key in keys[machine.rank :: machine.ranks]]
+    with evaluating(model, machine), machine.autocast():
+        found = translate_ids(
+            model, vocabulary, [p[0].tolist() for p in pairs], Search(beam=1), val.seq_len
+        )
+    shares = machine.gather((found, [vocabulary.output.decode(p[1]) for p in pairs]))
+    translations, references = (
+        [text for share in shares for text in share[side]] for side in (0, 1)
+    )
+    scores = translation_scores(translations, references, settings.data.target_lang)
+    return {"val_bleu": scores["bleu"], "val_chrf": scores["chrf"]}

@@ -1,0 +1,43 @@
+"""A conversation with a model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from smallforge.console import log
+from smallforge.data.chat_format import ChatFormat
+from smallforge.data.shapes import Message
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.inference.sampling import Completion, Sampling, complete
+from smallforge.models.base import LanguageModel
+
+
+class Chat:
+    def __init__(
+        self, model: LanguageModel, tokenizer: Tokenizer, context: int, system: str | None = None
+    ) -> None:
+        if "chat_template" not in tokenizer.config:
+            log.warning("This model was not trained on conversations. Fine-tune it on some first.")
+        self.model, self.tokenizer, self.context = model, tokenizer, context
+        self.format = ChatFormat(tokenizer)
+        self.system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.turns: list[Message] = []
+
+    def ask(
+        self, text: str, sampling: Sampling, on_text: Callable[[str], object] | None = None
+    ) -> Completion:
+        """The oldest exchanges are forgotten until there is room for the answer."""
+        turns = [*self.turns, {"role": "user", "content": text}]
+        room = self.context - min(sampling.max_new_tokens, self.context // 4)
+        while len(prompt := self.format.prompt(self.system + turns)) > room and len(turns) > 1:
+            turns = turns[2:]
+        if self.model.window and len(prompt) > self.model.window:
+            log.warning(
+                "The message is longer than the context: only its last %d tokens are read.",
+                self.model.window,
+            )
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + len(self.turns))
+        stop_ids = (self.tokenizer.eos_id, self.format.end_id)
+        answer = complete(self.model, self.tokenizer, prompt, sampling, stop_ids, on_text)
+        self.turns = [*turns, {"role": "assistant", "content": answer.text}]
+        return answer

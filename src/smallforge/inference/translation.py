@@ -1,0 +1,99 @@
+"""Lines in, lines out."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from smallforge.console import log
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.errors import InputError
+from smallforge.inference.beam import beam_search
+from smallforge.models.base import LanguageModel
+
+_BREAKS = (re.compile(r"(?<=[.!?;:。])\s+"), re.compile(r"(?<=,)\s+"), re.compile(r"\s+"))
+
+
+@dataclass(frozen=True)
+class Search:
+    beam: int = 5
+    batch_size: int = 64
+    length_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.beam <= 1000 and self.batch_size > 0 and 0 <= self.length_penalty <= 10):
+            raise InputError(
+                "--beam must be from 1 to 1000, --batch-size 1 or more, and --length-penalty from 0 to 10."
+            )
+
+
+def translate(
+    model: LanguageModel,
+    vocabulary: Vocabulary,
+    lines: Sequence[str],
+    search: Search,
+    longest: int,
+    first_number: int = 1,
+) -> list[str]:
+    """A line that is longer than `longest` tokens is translated in parts, with a warning."""
+    tokenizer, sources, owners = vocabulary.tokenizer, [], []
+    for index, line in enumerate(lines):
+        if tokenizer.kind == "char" and (unseen := tokenizer.unseen(line.strip())):
+            log.warning(
+                "Line %d has %r, which the tokenizer never saw.", first_number + index, unseen[0]
+            )
+        parts = _parts(line.strip(), tokenizer, longest) if line.strip() else []
+        if len(parts) > 1:
+            log.warning(
+                "Line %d is longer than %d tokens, and is translated in %d parts.",
+                first_number + index,
+                longest,
+                len(parts),
+            )
+        sources += parts
+        owners += [index] * len(parts)
+    results: list[list[str]] = [[] for _ in lines]
+    for owner, text in zip(
+        owners, translate_ids(model, vocabulary, sources, search, longest), strict=True
+    ):
+        results[owner].append(text)
+    return [" ".join(parts) for parts in results]
+
+
+def translate_ids(
+    model: LanguageModel,
+    vocabulary: Vocabulary,
+    sources: list[list[int]],
+    search: Search,
+    longest: int,
+) -> list[str]:
+    order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
+    texts = [""] * len(sources)
+    for at in range(0, len(order), search.batch_size):
+        batch = order[at : at + search.batch_size]
+        found = beam_search(
+            model,
+            [sources[i] for i in batch],
+            vocabulary,
+            search.beam,
+            search.length_penalty,
+            longest,
+        )
+        for index, ids in zip(batch, found, strict=True):
+            texts[index] = " ".join(vocabulary.output.decode(ids).splitlines()).strip()
+    return texts
+
+
+def _parts(text: str, tokenizer: Tokenizer, longest: int) -> list[list[int]]:
+    """Halves the text, at the strongest break near its middle, until each part fits."""
+    ids = [*tokenizer.encode_many([text])[0].tolist(), tokenizer.eos_id]
+    if len(ids) <= longest or len(text) < 2:
+        return [ids]
+    middle = len(text) // 2
+    found = (
+        [m.span() for m in breaks.finditer(text, middle // 4, len(text) - middle // 4)]
+        for breaks in _BREAKS
+    )
+    spans = next(filter(None, found), [(middle, middle)])
+    start, end = min(spans, key=lambda span: abs(span[0] - middle))
+    return _parts(text[:start], tokenizer, longest) + _parts(text[end:], tokenizer, longest)

@@ -1,0 +1,145 @@
+"""The device, the precision, and this process's place among those that `torchrun` started."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from smallforge.errors import InputError
+
+T = TypeVar("T")
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Machine:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    ranks: int = 1
+
+    @classmethod
+    def pick(cls, device: str = "auto", precision: str = "auto") -> "Machine":
+        chosen = pick_device(device)
+        if precision == "auto" and chosen.type == "cuda":
+            precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
+        elif precision == "cuda-fp16":
+            precision = "fp16" if chosen.type == "cuda" else "fp32"
+        return cls(chosen, _DTYPES.get(precision, torch.float32))
+
+    def join(self) -> None:
+        """Meet the other processes, if there are any, and set the device up for training."""
+        if self.device.type == "cuda":
+            self.device = torch.device(
+                "cuda", int(os.environ.get("LOCAL_RANK", self.device.index or 0))
+            )
+            torch.cuda.set_device(self.device)
+            torch.set_float32_matmul_precision("high")
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            if not dist.is_initialized():
+                dist.init_process_group(
+                    "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+                )
+            self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+
+    def autocast(self) -> torch.autocast:
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+
+    def random_state(self) -> dict[str, Tensor]:
+        state = {"cpu": torch.get_rng_state()}
+        if self.device.type != "cpu":
+            state[self.device.type] = torch.get_device_module(self.device).get_rng_state()
+        return state
+
+    def set_random_state(self, state: Mapping[str, Tensor]) -> None:
+        torch.set_rng_state(state["cpu"])
+        if self.device.type != "cpu" and self.device.type in state:
+            torch.get_device_module(self.device).set_rng_state(state[self.device.type])
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`."""
+        if self.ranks == 1:
+            return [value]
+        values: list[Any] = [None] * self.ranks
+        dist.all_gather_object(values, value)
+        return values
+
+    def sum_figures(self, figures: Mapping[str, float]) -> dict[str, float]:
+        total: Counter[str] = Counter()
+        for each in self.gather(dict(figures)):
+            total.update(each)
+        return dict(total)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """`tensor`, summed over the ranks in place."""
+        if self.ranks > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(
+                self.device
+            )
+            return torch.cuda.mem_get_info(self.device)[0] + unused
+        import psutil
+
+        limit = _container_limit("memory.max")
+        shared_by = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        return (
+            int(min(psutil.virtual_memory().available, limit[0] if limit else 2**63)) // shared_by
+        )
+
+
+def pick_device(name: str) -> torch.device:
+    counts = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, index = (present[0] if name == "auto" else name.lower()).partition(":")
+    if not (index or "0").isdigit() or int(index or 0) >= counts.get(kind, 0):
+        raise InputError(
+            f"The device {name} is not available here. Pass --device {' or '.join(present)}, "
+            "or leave --device out."
+        )
+    return torch.device(kind, int(index)) if index and kind != "cpu" else torch.device(kind)
+
+
+def has_native_bf16() -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware. Elsewhere it is far slower than float32."""
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # new in torch 2.12
+    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+
+
+def limit_threads() -> None:
+    """torch counts the host's cores. In a container with fewer, its threads would fight."""
+    quota = _container_limit("cpu.max")
+    if quota and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), -(-quota[0] // quota[1])))
+
+
+def _container_limit(name: str) -> list[int]:
+    path = Path("/sys/fs/cgroup", name)
+    words = path.read_text().split() if path.is_file() else ["max"]
+    return [] if words[0] == "max" else list(map(int, words))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError)
+        and ("can't allocate memory" in text or "out of memory" in text)
+    )

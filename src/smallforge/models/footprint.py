@@ -1,0 +1,60 @@
+"""A model's size and the memory that training it needs, without allocating it."""
+
+from typing import Any
+
+import torch
+
+from smallforge.config.settings import ModelSettings
+from smallforge.layers.cross_entropy import chunk_rows
+from smallforge.models import registry
+from smallforge.models.base import ModelConfig
+
+BYTES_PER_PARAMETER = 16
+"""In float32: the weight, its gradient and two moments of the optimiser."""
+_FLOATS_PER_UNIT = 24
+"""About how many activations a block keeps for each token and unit of width."""
+
+
+def parameter_count(settings: ModelSettings, config: ModelConfig) -> int:
+    with torch.device("meta"):
+        model = registry.architecture(settings.name)(config)
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def parameter_bound(config: ModelConfig) -> int:
+    """More than the count. It spares small models the second that the meta device takes to start."""
+    sizes = {key: value for key, value in vars(config).items() if isinstance(value, int)}
+    widest = max(
+        sizes.get(key, 0) for key in ("width", "feed_forward", "stream_width", "code_width")
+    )
+    rows = 3 * config.vocab_size + config.context + config.ngram_order * config.ngram_rows
+    return config.width * (rows + (config.layers + sizes.get("decoder_layers", 0)) * 20 * widest)
+
+
+def activation_bytes(config: ModelConfig, tokens: int, *, checkpointing: bool = False) -> int:
+    """An estimate for one micro-batch of `tokens`."""
+    blocks = config.layers + getattr(config, "decoder_layers", 0)
+    per_unit = blocks + _FLOATS_PER_UNIT if checkpointing else blocks * _FLOATS_PER_UNIT
+    logits = 2 * min(tokens, chunk_rows(config.vocab_size, torch.device("cpu"))) * config.vocab_size
+    return 4 * (tokens * config.width * per_unit + logits)
+
+
+def catalogue(vocab_size: int) -> list[dict[str, Any]]:
+    entries = []
+    for name in registry.ARCHITECTURES:
+        for size, shape in registry.architecture(name).sizes.items():
+            settings = ModelSettings(name=name, size=size)
+            config = registry.configure(settings, vocab_size, shape.get("context", 128))
+            count = parameter_count(settings, config)
+            entries.append(
+                {
+                    "model": name,
+                    "size": size,
+                    "layers": config.layers + getattr(config, "decoder_layers", 0),
+                    "width": config.width,
+                    "parameters": count,
+                    "training_bytes": count * BYTES_PER_PARAMETER
+                    + activation_bytes(config, 16 * 128),
+                }
+            )
+    return entries

@@ -1,0 +1,184 @@
+"""LoRA and QLoRA on any model, through `peft` and `bitsandbytes`."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from smallforge.config.settings import LoraSettings
+from smallforge.errors import InputError, suggestion
+
+_ADDED = "added_rows"
+
+
+def vocabulary_layers(core: nn.Module, vocab_size: int) -> dict[str, nn.Embedding | nn.Linear]:
+    """The embeddings and heads: the layers with a row for each token."""
+    if hasattr(core, "get_input_embeddings"):
+        ends = [core.get_input_embeddings(), core.get_output_embeddings()]  # type: ignore[operator]
+        return {
+            name: layer for name, layer in core.named_modules() if any(layer is e for e in ends)
+        }
+    fitting = {
+        name: layer
+        for name, layer in core.named_modules()
+        if isinstance(layer, nn.Embedding | nn.Linear) and len(layer.weight) == vocab_size
+    }
+    if hasattr(core, "sizes"):  # a built-in model, whose hidden sizes may equal the vocabulary's
+        return {name: layer for name, layer in fitting.items() if name.endswith(("tokens", "head"))}
+    return fitting
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
+
+
+def add_adapters(
+    core: nn.Module,
+    settings: LoraSettings,
+    vocab_size: int,
+    device: torch.device,
+    in_full: Collection[str],
+    new_tokens: range,
+) -> None:
+    """Freeze `core` and adapt it. The tensors `in_full`, and the rows of `new_tokens`, still train."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    ends = vocabulary_layers(core, vocab_size)
+    fresh = [weight for name, weight in core.named_parameters() if name in in_full]
+    hidden = [
+        name
+        for name, layer in core.named_modules()
+        if _is_linear(layer) and name not in ends and f"{name}.weight" not in in_full
+    ]
+    targets = _choose_targets(hidden, settings.targets)
+    for name in hidden:
+        core.set_submodule(name, _frozen(core.get_submodule(name), settings.quantize, device))
+    core.is_loaded_in_4bit = settings.quantize  # type: ignore[assignment]
+    config = LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        target_modules=targets,
+    )
+    # peft reads `config` as a `transformers` configuration, which that of a built-in model is not.
+    own_config = None if hasattr(core, "get_input_embeddings") else vars(core).pop("config", None)
+    inject_adapter_in_model(config, core)
+    if own_config is not None:
+        core.config = own_config
+    for weight in fresh:
+        weight.requires_grad_()
+    if new_tokens:
+        _train_rows(
+            [layer for layer in ends.values() if not layer.weight.requires_grad], new_tokens
+        )
+
+
+def _choose_targets(hidden: list[str], endings: list[str]) -> list[str]:
+    if not hidden:
+        raise InputError("This model has no hidden nn.Linear layer to adapt. Fine-tune it in full.")
+    for ending in endings:
+        if not any(f".{name}".endswith(f".{ending}") for name in hidden):
+            known = {name.rpartition(".")[2] for name in hidden}
+            raise InputError(
+                f"lora.targets: no layer is named {ending}. {suggestion(ending, known)}"
+            )
+    return [n for n in hidden if not endings or f".{n}".endswith(tuple(f".{e}" for e in endings))]
+
+
+def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
+    """`layer` as an `nn.Linear`, in 4 bits if asked. GPT-2's layers hold their weights transposed."""
+    transposed = not isinstance(layer, nn.Linear)
+    weight = layer.weight.data.T.contiguous() if transposed else layer.weight.data
+    outputs, inputs = weight.shape
+    new: Any
+    # bitsandbytes works in blocks of 64, and its CPU kernels misread rows that end inside a block.
+    if quantize and inputs % 64 == 0 and outputs > 1:
+        from bitsandbytes.nn import Linear4bit, Params4bit
+
+        new = Linear4bit(inputs, outputs, False, torch.float32, False, "nf4", device="meta")  # type: ignore[no-untyped-call]
+        new.weight = Params4bit(
+            weight, False, compress_statistics=False, quant_type="nf4", module=new
+        )
+        new.support_avx512bf16_for_cpu = False  # it would repack the weights for inference only
+        new.bias = layer.bias
+        new = new.to(device)
+    else:
+        new = nn.Linear(inputs, outputs, False, device="meta")
+        new.weight, new.bias = nn.Parameter(weight), layer.bias
+    new.was_transposed = transposed
+    return new  # type: ignore[no-any-return]
+
+
+def _train_rows(layers: list[nn.Embedding | nn.Linear], tokens: range) -> None:
+    """A trained offset on a few rows of frozen, possibly tied, embeddings and heads."""
+    offsets: dict[int, nn.Parameter] = {}
+    for layer in layers:
+        start = layer.weight.new_zeros(len(tokens), layer.weight.shape[1])
+        layer.register_parameter(_ADDED, offsets.setdefault(id(layer.weight), nn.Parameter(start)))
+        layer.first_added = tokens.start  # type: ignore[assignment]
+        layer.register_forward_hook(
+            _offset_embedding if isinstance(layer, nn.Embedding) else _offset_head
+        )
+
+
+def _offset_embedding(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    index = inputs[0] - layer.first_added
+    is_new = (index >= 0) & (index < len(layer.added_rows))
+    offsets = F.embedding(index * is_new, layer.added_rows) * getattr(layer, "embed_scale", 1)
+    return output + offsets * is_new[..., None]
+
+
+def _offset_head(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    output[..., layer.first_added : layer.first_added + len(layer.added_rows)] += F.linear(
+        inputs[0], layer.added_rows
+    )
+    return output
+
+
+def added_rows(head: nn.Module) -> tuple[int, Tensor | None]:
+    """The first new token of a head, and the trained offsets of the rows from there."""
+    return getattr(head, "first_added", 0), getattr(head, _ADDED, None)
+
+
+def merged_weights(core: nn.Module) -> dict[str, Tensor]:
+    """Tensors for the plain model that computes the same, with tied ones under every name.
+
+    A 4-bit layer is merged into its dequantised weights, and is not quantised again.
+    """
+    merged = {}
+    for name, tensor in core.state_dict().items():
+        if "lora_" not in name and ".weight." not in name and not name.endswith(_ADDED):
+            merged[name.replace(".base_layer", "")] = tensor
+    layer: Any
+    for name, layer in core.named_modules():
+        key = f"{name}.weight"
+        if hasattr(base := getattr(layer, "base_layer", layer), "was_transposed") and key in merged:
+            weight = _dequantised(base.weight)
+            weight = weight if base is layer else weight + layer.get_delta_weight("default")
+            merged[key] = weight.T if base.was_transposed else weight
+        elif (found := added_rows(layer))[1] is not None:
+            merged[key] = merged[key].clone()
+            merged[key][found[0] : found[0] + len(found[1])] += found[1].detach()
+    return {name: tensor.detach() for name, tensor in merged.items()}
+
+
+def _dequantised(weight: Any) -> Tensor:
+    if getattr(weight, "quant_state", None) is None:
+        return weight.data  # type: ignore[no-any-return]
+    from bitsandbytes.functional import dequantize_4bit
+
+    return dequantize_4bit(weight.data, weight.quant_state).float()
+
+
+def count_parameters(core: nn.Module) -> tuple[int, int]:
+    """All and trainable. A 4-bit weight counts by its shape, and not by its packed bytes."""
+    sizes = [
+        (
+            state.shape.numel() if (state := getattr(p, "quant_state", None)) else p.numel(),
+            p.requires_grad,
+        )
+        for p in core.parameters()
+    ]
+    return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)

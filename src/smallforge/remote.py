@@ -1,0 +1,58 @@
+"""Fetching runs and single files from the Hugging Face Hub."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from smallforge.cache import cache_path
+from smallforge.errors import InputError
+from smallforge.files import replacing
+
+_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def could_be_repository(name: str) -> bool:
+    return bool(_REPOSITORY.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+
+
+def fetch_file(repository: str, name: str) -> Path | None:
+    """The file, or None if the repository is there and has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # the client has a dozen unrelated ways to fail
+        raise _not_served(repository, error) from None
+
+
+def fetch_run(repository: str, destination: Path | None = None) -> Path:
+    """A copy of a pushed run, in `destination` or else in the cache."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot = Path(snapshot_download(repository))
+    except Exception as error:
+        raise _not_served(repository, error) from None
+    destination = destination or cache_path(repository, snapshot.name)
+    if not destination.exists():
+        with replacing(destination) as partial:
+            shutil.copytree(snapshot, partial)  # the client's own copy is made of links
+    return destination
+
+
+def _not_served(repository: str, error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"{repository} is no local path, and the Hub did not serve it: {cause}\n"
+        "Check the path or name, your connection, and HF_TOKEN if it is private."
+    )
+
+
+def local_run(run: str | os.PathLike[str]) -> Path:
+    """`run` itself, or the fetched copy if it is a name on the Hub."""
+    path = Path(run).expanduser()
+    return fetch_run(str(run)) if not path.exists() and could_be_repository(str(run)) else path

@@ -1,0 +1,134 @@
+"""A trained model, as `smallforge.load` returns it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from smallforge.cache import as_spec
+from smallforge.config.layering import FLAGS, validate
+from smallforge.console import log
+from smallforge.data.corpus import load_corpus
+from smallforge.data.examples import examples_of, report_losses
+from smallforge.data.shapes import Pair
+from smallforge.data.sources import open_source
+from smallforge.errors import InputError
+from smallforge.evaluation.loss import evaluate
+from smallforge.inference.chat import Chat
+from smallforge.inference.sampling import Completion, Sampling, complete
+from smallforge.inference.translation import Search, translate
+from smallforge.machine import Machine
+from smallforge.runs.assembly import Loaded
+
+_COLUMNS = ("text_column", "prompt_column", "response_column")
+OnText = Callable[[str], object] | None
+
+
+class Run:
+    def __init__(self, loaded: Loaded) -> None:
+        self.path: Path = loaded.folder.path
+        self.settings, self.vocabulary, self.model = (
+            loaded.settings,
+            loaded.vocabulary,
+            loaded.model,
+        )
+        self.tokenizer = loaded.vocabulary.tokenizer
+
+    def generate(self, prompt: str = "", **sampling: Any) -> str:
+        """The text that follows `prompt`. Takes the fields of `Sampling`."""
+        return self.complete(prompt, **sampling).text
+
+    def complete(self, prompt: str = "", *, on_text: OnText = None, **sampling: Any) -> Completion:
+        """Like `generate`, with the ids and the reason for stopping."""
+        self._expect_translator(False)
+        tokenizer = self.tokenizer
+        ids = tokenizer.encode(prompt) or [tokenizer.eos_id or 0]  # as at the start of a document
+        return complete(
+            self.model, tokenizer, ids, Sampling(**sampling), [tokenizer.eos_id], on_text
+        )
+
+    def conversation(self, system: str | None = None) -> Chat:
+        self._expect_translator(False)
+        return Chat(
+            self.model, self.tokenizer, self.model.window or self.settings.training.seq_len, system
+        )
+
+    def chat(self, prompt: str, system: str | None = None, **sampling: Any) -> str:
+        """One answer. `conversation` keeps the turns."""
+        return self.conversation(system).ask(prompt, Sampling(**sampling)).text
+
+    def translate(self, lines: Iterable[str], *, first_number: int = 1, **search: Any) -> list[str]:
+        """A translation for each line. Takes `beam`, `batch_size` and `length_penalty`."""
+        self._expect_translator(True)
+        if isinstance(lines, str):
+            raise InputError("translate takes a list of lines. Put one sentence in brackets.")
+        longest = self.settings.training.seq_len
+        return translate(
+            self.model, self.vocabulary, list(lines), Search(**search), longest, first_number
+        )
+
+    def evaluate(
+        self,
+        dataset: Any = None,
+        *,
+        seq_len: int | None = None,
+        batch_size: int | None = None,
+        beam: int = 5,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """Scores on all of `dataset`, or else on the run's own validation data.
+
+        `reading` takes the flags that say how to read it, such as `text_column` and `encoding`.
+        """
+        own = self.settings
+        flags = {
+            "dataset": as_spec(dataset),
+            "seq_len": seq_len,
+            "batch_size": batch_size,
+            **reading,
+        }
+        given = {FLAGS[name]: value for name, value in flags.items() if value is not None}
+        if dataset is None:
+            inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
+        else:
+            named = ("source_lang", "target_lang", "token_dtype")
+            named += () if any(reading.get(name) for name in _COLUMNS) else _COLUMNS  # type: ignore[assignment]
+            inherited = {f"data.{name}": getattr(own.data, name) for name in named}
+        settings = validate({"training.seq_len": own.training.seq_len} | inherited | given)
+        data, length = settings.data, settings.training.seq_len
+        if self.model.longest and length > self.model.longest:
+            raise InputError(
+                f"--seq-len {length} is past this model's limit of {self.model.longest}."
+            )
+        corpus = load_corpus(data, self.vocabulary, whole=dataset is not None)
+        if corpus.vocabulary.size > self.vocabulary.size:
+            raise InputError(
+                f"{data.dataset} holds conversations, and this model was not trained on any."
+            )
+        examples = examples_of(corpus, "val", data, length)
+        report_losses(examples, "evaluation")
+        batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
+        machine = Machine(next(self.model.parameters()).device)
+        scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)
+        if self.model.translates:
+            from smallforge.evaluation.translation import translation_scores
+
+            pairs = list(self._pairs(settings.data, examples, whole=dataset is not None))
+            log.info("Translating %d sentences.", len(pairs))
+            found = self.translate([pair.source for pair in pairs], beam=beam)
+            scores |= translation_scores(found, [pair.target for pair in pairs], data.target_lang)
+        return scores
+
+    def _pairs(self, data: Any, examples: Any, whole: bool) -> Iterator[Pair]:
+        """A file is read again, so that long pairs count and references are exactly as written."""
+        if whole:
+            items = open_source(data.dataset, data, validation=data.is_open("split")).items()
+            yield from (item for item in items if isinstance(item, Pair))
+            return
+        for key in range(len(examples)):
+            source, target, _ = examples.example(key)
+            yield Pair(self.tokenizer.decode(source), self.vocabulary.output.decode(target))
+
+    def _expect_translator(self, expected: bool) -> None:
+        if self.model.translates != expected:
+            use = "generate or chat" if expected else "translate"
+            raise InputError(f"{self.path} is {'no' if expected else 'a'} translator. Use {use}.")

@@ -1,0 +1,136 @@
+"""The files of a run folder, and who may write to it."""
+
+import itertools
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from smallforge.config.layering import flatten, validate
+from smallforge.config.settings import Settings
+from smallforge.config.yaml_files import dump_yaml, read_yaml
+from smallforge.errors import InputError
+from smallforge.files import PARTIAL, read_json, remove, write_json, write_text
+
+FORMAT = 1
+WEIGHTS = "model.safetensors"
+_LOCK = "run.lock"
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.settings_file = self.path / "settings.yaml"
+        self.record_file = self.path / "run.json"
+        self.log_file = self.path / "training_log.jsonl"
+        self.checkpoints = self.path / "checkpoints"
+        self.best = self.path / "best" / WEIGHTS
+        self.final = self.path / "final" / WEIGHTS
+        self.base = self.path / "base" / WEIGHTS
+        self.code = self.path / "model.py"
+
+    @classmethod
+    def fresh(cls, label: str) -> "RunFolder":
+        """A new, empty folder under `runs/`."""
+        stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for number in itertools.count(1):
+            path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            break
+        return cls(path)
+
+    @classmethod
+    def existing(cls, path: str | os.PathLike[str]) -> "RunFolder":
+        folder = cls(path)
+        if not folder.holds_run:
+            raise InputError(
+                f"{path} is not a run folder: it has no settings.yaml. Check the path."
+            )
+        if links := [file for file in folder.path.rglob("*") if folder._leads_outside(file)]:
+            raise InputError(f"{links[0]} links to a place outside its run. Replace it by a copy.")
+        return folder
+
+    def _leads_outside(self, file: Path) -> bool:
+        inside = Path(os.path.realpath(file)).is_relative_to(self.path.resolve())
+        return file.is_symlink() and not inside and "wandb" not in file.relative_to(self.path).parts
+
+    @property
+    def holds_run(self) -> bool:
+        return self.settings_file.is_file()
+
+    @property
+    def resume_command(self) -> str:
+        return f"smallforge resume {shlex.quote(str(self.path))}"
+
+    def refuse_occupied(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Choose another --output-dir.")
+        if self.holds_run:
+            raise InputError(
+                f"{self.path} already holds a run. Choose another --output-dir, "
+                f"or go on with: {self.resume_command}"
+            )
+        if self.path.is_dir() and self._contents():
+            raise InputError(f"{self.path} is not empty. Choose a new or empty --output-dir.")
+
+    def _contents(self) -> list[Path]:
+        return [
+            p for p in self.path.iterdir() if p.name != _LOCK and not p.name.startswith(PARTIAL)
+        ]
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when the process dies, so it never goes stale."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = FileLock(self.path / _LOCK).acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another process is using {self.path}. Wait for it, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Use a folder that you can write to."
+            ) from None
+        with held:
+            for partial in list(self.path.rglob(f"{PARTIAL}*")):
+                remove(partial)
+            yield
+
+    def discard(self, *, keep_folder: bool) -> None:
+        """Undo a start that failed before it trained."""
+        for path in (*self._contents(), self.path / _LOCK) if keep_folder else (self.path,):
+            remove(path)
+
+    def write_settings(self, settings: Settings, *, given_only: bool = False) -> None:
+        write_text(self.settings_file, dump_yaml(settings.flat(given_only=given_only)))
+
+    def read_settings(self, overrides: dict[str, Any] | None = None) -> Settings:
+        if self.record_file.is_file():
+            self.read_record()  # a later format may have settings that this version lacks
+        stored = flatten(read_yaml(self.settings_file), str(self.settings_file))
+        return validate(stored | (overrides or {}))
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.record_file, {"format": FORMAT, **record})
+
+    def read_record(self) -> dict[str, Any]:
+        if not self.record_file.is_file():
+            raise InputError(f"{self.path} has not begun to train. Run: {self.resume_command}")
+        record = read_json(self.record_file)
+        if not isinstance(record, dict) or not isinstance(record.get("format"), int):
+            raise InputError(f"{self.record_file} is damaged. Restore it from a copy.")
+        if record["format"] > FORMAT:
+            raise InputError(
+                f"{self.path} has format {record['format']}, and this smallforge reads up to "
+                f"{FORMAT}. Upgrade smallforge."
+            )
+        return record

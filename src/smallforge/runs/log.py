@@ -1,0 +1,63 @@
+"""`training_log.jsonl`: one row for each step that was logged or evaluated."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from smallforge.files import write_text
+
+Row = dict[str, Any]
+
+
+def finite(row: Row) -> Row:
+    """JSON has no NaN or infinity, so they become null."""
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+
+
+def append_row(path: Path, row: Row) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(finite(row)) + "\n")
+
+
+def flush_log(path: Path) -> None:
+    with path.open("a") as file:
+        os.fsync(file.fileno())
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The rows, without a last one that a kill cut short."""
+    rows = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(row, dict) and isinstance(row.get("step"), int):
+            rows.append(row)
+    return rows
+
+
+def rewind(path: Path, step: int) -> list[Row]:
+    """Forget the steps after `step`, which are about to be taken again."""
+    rows = [row for row in read_rows(path) if row["step"] <= step]
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
+def history_of(rows: list[Row]) -> dict[str, list[Any]]:
+    """An entry for each evaluation. `train_loss` is the mean since the one before."""
+    history: dict[str, list[Any]] = {"step": [], "train_loss": [], "val_loss": [], "lr": []}
+    nats, counted, before = 0.0, 0, 0
+    for row in rows:
+        if row.get("loss") is not None:
+            nats += row["loss"] * (row["tokens"] - before)
+            counted += row["tokens"] - before
+        before = row["tokens"]
+        if "val_loss" in row:
+            entry = row | {"train_loss": nats / counted if counted else None}
+            for name, values in history.items():
+                values.append(entry[name])
+            nats, counted = 0.0, 0
+    return history

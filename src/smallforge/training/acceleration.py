@@ -1,0 +1,83 @@
+"""What is applied to a plain model from outside: compilation, recomputation, many devices."""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from smallforge.console import log
+from smallforge.layers.embedding import NgramTable
+from smallforge.machine import Machine
+from smallforge.models.base import Decoder
+from smallforge.training.loop import Loop
+
+
+def accelerate(loop: Loop) -> None:
+    """The modules keep their names and weights, so a checkpoint never shows any of this."""
+    training, machine, model = loop.settings.training, loop.machine, loop.model
+    blocks = _blocks(model.core)
+    if training.activation_checkpointing:
+        for block in blocks:
+            block.forward = _recomputed(block, block.forward)  # type: ignore[method-assign]
+    if training.compile and _can_compile(machine.device):
+        # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
+        for block in blocks if isinstance(model, Decoder) else [model.core]:
+            block.compile()  # type: ignore[no-untyped-call]
+    if machine.ranks > 1:
+        from torch.nn.parallel import DistributedDataParallel
+
+        loop.objective = DistributedDataParallel(
+            loop.objective,
+            broadcast_buffers=False,
+            find_unused_parameters=not isinstance(model, Decoder),
+        )
+    use_sparse_tables(model, machine)
+
+
+def use_sparse_tables(model: nn.Module, machine: Machine) -> None:
+    """A dense gradient for the n-gram table would cost a CPU more than the rest of the step."""
+    for module in model.modules():
+        if isinstance(module, NgramTable):
+            module.sparse = machine.device.type == "cpu" and machine.ranks == 1
+
+
+def _blocks(module: nn.Module) -> list[nn.Module]:
+    """The members of the outermost lists of layers."""
+    if isinstance(module, nn.ModuleList):
+        return list(module)
+    return [block for child in module.children() for block in _blocks(child)]
+
+
+def _can_compile(device: torch.device) -> bool:
+    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if device.type == "mps" or any(map(shutil.which, compilers)):
+        return True
+    log.warning("--compile needs a C++ compiler, and none was found. Going on without.")
+    return False
+
+
+def _recomputed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    from torch.utils.checkpoint import checkpoint
+
+    @functools.wraps(forward)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        if not (block.training and torch.is_grad_enabled()):
+            return forward(*arguments, **keywords)
+        # A block writes to its share of the cache, and has to find it unchanged the second time.
+        before = [dict(a) if type(a) is dict else a for a in arguments]
+        first = True
+
+        def run(_: Any) -> Any:
+            nonlocal first
+            given = arguments if first else [dict(a) if type(a) is dict else a for a in before]
+            first = False
+            return forward(*given, **keywords)
+
+        # The first argument tells `checkpoint` which device's random state to replay.
+        return checkpoint(run, arguments[:1], use_reentrant=False)
+
+    return wrapped

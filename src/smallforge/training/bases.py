@@ -1,0 +1,208 @@
+"""What a run can go on from: a run, a file of weights, or a `transformers` model."""
+
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smallforge import remote
+from smallforge.config.settings import ModelSettings, Settings
+from smallforge.console import log
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.data.tokenizer_specs import existing_tokenizer, full_hub_name
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.errors import InputError
+from smallforge.models import registry
+from smallforge.models.base import LanguageModel
+from smallforge.models.lora import vocabulary_layers
+from smallforge.models.pretrained import Pretrained, load_pretrained
+from smallforge.runs.assembly import find_weights, open_run
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.tensors import (
+    Tensors,
+    checksum,
+    load_into,
+    mismatches,
+    read_tensors,
+    weights_of,
+)
+from smallforge.runs.trust import Trust, trusted_settings
+
+_WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+_WRAPPERS = ("_orig_mod.", "module.")
+
+
+@dataclass
+class Base:
+    name: str
+    weights: Tensors = field(default_factory=dict)
+    vocabulary: Vocabulary | None = None
+    settings: Settings | None = None
+    """Those of the earlier run."""
+    pretrained: Pretrained | None = None
+    from_library: bool = False
+    """Whether `transformers` can load it again by name, so that adapters need no copy of it."""
+
+    def __post_init__(self) -> None:
+        self.vocab_size = self.vocabulary.size if self.vocabulary else None
+
+
+def open_base(settings: Settings, trust: Trust) -> Base:
+    name = settings.base.path or ""
+    path = Path(name).expanduser()
+    if not path.exists():
+        path = _fetch(name) or path
+    dropout = settings.model.options.get("dropout", 0.0)
+    if RunFolder(find_weights(path)[0]).holds_run:
+        run = open_run(path, torch.device("cpu"), trust).merged(trust)
+        earlier = trusted_settings(run.folder, run.settings, trust)
+        pretrained = (
+            Pretrained(run.model.core, dropout) if isinstance(run.model, Pretrained) else None
+        )
+        return Base(name, weights_of(run.model.core), run.vocabulary, earlier, pretrained)
+    if path.is_file():
+        beside = path.with_name("tokenizer.json")
+        vocabulary = Vocabulary(Tokenizer.load(beside)) if beside.is_file() else None
+        return Base(name, _read_weights(path), vocabulary)
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(
+            f"{name} is neither a run folder nor a transformers model. Check the path."
+        )
+    settings.base.path = name = str(path) if path.is_dir() else full_hub_name(name)
+    pretrained = load_pretrained(name, dropout)
+    has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
+    tokenizer = existing_tokenizer(name) if has_tokenizer else None
+    return Base(name, {}, tokenizer and Vocabulary(tokenizer), None, pretrained, from_library=True)
+
+
+def _fetch(name: str) -> Path | None:
+    """A pushed run or a single file. None leaves the name to `transformers`."""
+    owner, repository, file = (*full_hub_name(name).split("/", 2), "", "")[:3]
+    repository = f"{owner}/{repository}"
+    if not remote.could_be_repository(repository) or repository.endswith(_WEIGHT_FILES):
+        raise InputError(
+            f"There is no run, file or model {name}. Check the path, or give OWNER/NAME."
+        )
+    if not file:
+        return remote.fetch_run(repository) if remote.fetch_file(repository, "run.json") else None
+    for beside in ("tokenizer.json", "tokenizer_config.json"):
+        remote.fetch_file(repository, Path(file).with_name(beside).as_posix())
+    if not (path := remote.fetch_file(repository, file)):
+        raise InputError(f"The Hub repository {repository} has no file {file}. Check the name.")
+    return path
+
+
+def _read_weights(path: Path) -> Tensors:
+    found: Any
+    if path.suffix == ".safetensors":
+        found, _ = read_tensors(path)
+    else:
+        try:
+            found = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+            raise InputError(
+                f"{path} is damaged, or holds more than weights and so could run code. "
+                "Save its state_dict alone, or as safetensors."
+            ) from None
+    for key in ("model_state_dict", "state_dict", "model"):
+        if isinstance(found, dict) and isinstance(found.get(key), dict):
+            found = found[key]
+    entries = found.items() if isinstance(found, dict) else ()
+    weights = {str(name): value for name, value in entries if isinstance(value, Tensor)}
+    if not weights:
+        raise InputError(f"{path} holds no tensors by name. Save the model's state_dict.")
+    for prefix in _WRAPPERS * 2:
+        if all(name.startswith(prefix) for name in weights):
+            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
+    return weights
+
+
+def inherit(settings: Settings, base: Base) -> Vocabulary | None:
+    """Take over the base's architecture, unless another is asked for. Returns its vocabulary."""
+    model, earlier = settings.model, base.settings
+    if base.pretrained:
+        if unknown := set(model.options) - {"dropout"}:
+            raise InputError(
+                f"model.{min(unknown)} does not apply to {base.name}; model.dropout does."
+            )
+        settings.model = ModelSettings(
+            name=registry.TRANSFORMERS, **{"dropout": 0.0, **model.options}
+        )
+    elif (
+        earlier
+        and model.size is None
+        and (model.is_open("name") or model.name == earlier.model.name)
+    ):
+        settings.model = ModelSettings(**earlier.model.model_dump() | model.options)
+    if earlier and earlier.data.source_lang:
+        settings.data.fill(
+            source_lang=earlier.data.source_lang, target_lang=earlier.data.target_lang
+        )
+    return None if settings.data.tokenizer else base.vocabulary
+
+
+def load_base(
+    model: LanguageModel, base: Base, settings: Settings, vocabulary: Vocabulary
+) -> dict[str, Any]:
+    """Give `model` the base's weights. Returns what the run has to record about that."""
+    record: dict[str, Any] = {}
+    reset = settings.base.reset_embeddings
+    if not reset and base.vocabulary and not _extends(vocabulary, base.vocabulary):
+        raise InputError(
+            f"The tokenizer is not that of {base.name}, so its embeddings would mean other tokens. "
+            "Leave --tokenizer out, or pass --reset-embeddings."
+        )
+    if isinstance(model, Pretrained):
+        if base.from_library and settings.lora.enabled:
+            record["base_checksum"] = checksum(weights_of(model.core))
+        model.grow_vocabulary(vocabulary.size)
+        record["transformers"] = model.description
+    own = weights_of(model.core)
+    ends = vocabulary_layers(model.core, vocabulary.size)
+    by_token = [name for name in own if name.rpartition(".")[0] in ends]
+    fresh = [name for name in own if reset and (name in by_token or ".ngrams." in name)]
+    if isinstance(model, Pretrained):
+        for name in fresh:
+            torch.nn.init.normal_(own[name], std=0.02)
+    else:
+        fresh += _load_matching(model, base, settings, by_token, fresh)
+    return record | {"fresh": fresh, "first_new_token": base.vocab_size or vocabulary.size}
+
+
+def _extends(new: Vocabulary, old: Vocabulary) -> bool:
+    if old.tokenizer.kind == "ids":
+        return True
+    pairs = ((new.tokenizer, old.tokenizer), (new.output, old.output))
+    return all(b.backend.get_vocab().items() <= a.backend.get_vocab().items() for a, b in pairs)
+
+
+def _load_matching(
+    model: LanguageModel, base: Base, settings: Settings, by_token: list[str], reset: list[str]
+) -> list[str]:
+    """Returns the names of the tensors that found no match."""
+    everything = weights_of(model.core)
+    tied = set(model.core.state_dict()) - set(everything)
+    own = {name: tensor for name, tensor in everything.items() if name not in reset}
+    stored = {n: t for n, t in base.weights.items() if n not in reset and n not in tied}
+    for name in set(by_token) & set(own) & set(stored):
+        old, missing = stored[name], len(own[name]) - len(stored[name])
+        if missing > 0 and len(old) == base.vocab_size:  # tokens were added, for a chat template
+            stored[name] = torch.cat(
+                [old, old.mean(dim=0, keepdim=True).expand(missing, *old.shape[1:])]
+            )
+    skipped = mismatches(own, stored) if settings.base.partial else {}
+    if skipped and all(name in skipped for name in own):
+        raise InputError(f"No tensor of {base.name} fits this model. Check --model and --size.")
+    for name, why in skipped.items():
+        log.warning("Skipped %s: %s.", name, why)
+    load_into(
+        {name: tensor for name, tensor in own.items() if name not in skipped},
+        {name: tensor for name, tensor in stored.items() if name not in skipped},
+        base.name,
+        "Match it with --model, --size and --tokenizer, or pass --partial to load what fits, "
+        "or --reset-embeddings for a new vocabulary.",
+    )
+    return [name for name in skipped if name in own]

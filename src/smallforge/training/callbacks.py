@@ -1,0 +1,207 @@
+"""What happens between steps: the clock, the log, evaluation and progress."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from smallforge.console import Update, duration, log
+from smallforge.data.batches import Examples
+from smallforge.errors import SmallforgeError
+from smallforge.evaluation.loss import evaluate
+from smallforge.evaluation.scoring import bits_per_byte, perplexity
+from smallforge.runs.checkpoints import list_checkpoints, save_weights
+from smallforge.runs.folder import WEIGHTS, RunFolder
+from smallforge.runs.log import Row, append_row, history_of
+from smallforge.training.loop import Callback, Loop
+from smallforge.training.snapshots import best_note, current_weights
+
+
+class Clock(Callback):
+    """Turns the time that is left into progress, so that the rate ends as the time does."""
+
+    def __init__(self, seconds: float, used: float) -> None:
+        """`seconds` is the whole span for training, of which the share `used` is spent."""
+        self.seconds = seconds
+        self.zero = time.monotonic() - used * seconds
+
+    def on_step(self, loop: Loop) -> None:
+        now = time.monotonic()
+        used = (now - self.zero) / self.seconds
+        typical_step = loop.state.train_seconds / loop.state.step
+        loop.state.time_used = max(
+            loop.machine.gather(1.0 if used + typical_step / 2 / self.seconds >= 1 else used)
+        )
+
+
+class Divergence(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    def on_step(self, loop: Loop) -> None:
+        state = loop.state
+        if loop.row.get("skipped"):
+            log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
+        if (
+            state.bad_streak >= loop.settings.training.max_bad_steps
+            or (state.bad_streak == state.step > 0
+            and loop.done)
+        ):
+            saved = list_checkpoints(self.folder)
+            where = (
+                f"The last good checkpoint is {saved[-1]}." if saved else "No checkpoint was saved."
+            )
+            raise Diverged(
+                f"Stopped at step {state.step}: the loss or gradient was not finite "
+                f"{state.bad_streak} times in a row. {where} Try a lower --lr."
+            )
+
+
+class Diverged(SmallforgeError):
+    pass
+
+
+class Evaluation(Callback):
+    """Scores the held-out data, keeps the best weights, and stops when patience runs out."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        val: Examples,
+        more_scores: Callable[[Loop], dict[str, float]] | None = None,
+    ) -> None:
+        self.folder, self.val, self.more_scores = folder, val, more_scores
+
+    def on_step(self, loop: Loop) -> None:
+        settings = loop.settings.evaluation
+        if not (
+            loop.done or loop.every(settings.every) or (settings.each_epoch and loop.epoch_ended)
+        ):
+            return
+        scores = self._score(loop, self.val, settings.max_tokens)
+        loop.row |= {k if k in "CHR" else f"val_{k}": v for k, v in scores.items()}
+        if self.more_scores:
+            loop.row |= self.more_scores(loop)
+        if settings.train_loss:
+            tokens = min(self.val.tokens, settings.max_tokens or self.val.tokens)
+            loop.row["train_loss"] = self._score(loop, loop.feed.examples, tokens)["loss"]
+        self._keep_best(loop)
+
+    def _score(self, loop: Loop, examples: Examples, max_tokens: int | None) -> dict[str, Any]:
+        batches = examples.evaluation_batches(loop.settings.evaluation.batch_size or 1, max_tokens)
+        return evaluate(loop.model, examples, batches, loop.vocabulary, loop.machine)
+
+    def _keep_best(self, loop: Loop) -> None:
+        state, metric = loop.state, loop.settings.evaluation.metric
+        cost = loop.row[f"val_{metric}"] * (1 if metric == "loss" else -1)
+        if not math.isfinite(cost) or (state.best is not None and cost >= state.best):
+            state.evaluations_since_best += 1
+            patience = loop.settings.training.patience
+            if patience and state.evaluations_since_best >= patience and not loop.done:
+                log.info("Stopping early: %d evaluations brought no new best.", patience)
+                state.stopped_early = True
+            return
+        state.best, state.evaluations_since_best = cost, 0
+        loop.row["best"] = True
+        weights = current_weights(loop)
+        # Steps that were lost in a crash may have left better weights than those that replace them.
+        if loop.machine.rank == 0 and cost <= best_note(self.folder).get("cost", math.inf):
+            note = {"step": state.step, "cost": cost, "val_loss": loop.row["val_loss"]}
+            save_weights(self.folder.best, weights, note)
+
+
+class Log(Callback):
+    """Completes `loop.row` and writes it, or else empties it for the callbacks that follow."""
+
+    def __init__(self, folder: RunFolder, rows: list[Row]) -> None:
+        self.folder, self.rows = folder, rows
+
+    def on_step(self, loop: Loop) -> None:
+        state = loop.state
+        if not (
+            loop.every(loop.settings.output.log_every) or {"val_loss", "skipped"} & set(loop.row)
+        ):
+            loop.row = {}
+            return
+        sums, state.unlogged = state.unlogged, {}
+        loss = sums["nats"] / sums["scored"] if "scored" in sums else None
+        loop.row = {
+            "step": state.step,
+            "tokens": state.tokens,
+            "epoch": state.step / loop.feed.steps_per_epoch,
+            "loss": loss,
+            "perplexity": None if loss is None else perplexity(loss),
+            "bpb": bits_per_byte(sums.get("nats", 0), sums.get("bytes", 0)),
+            "lr": loop.lr,
+            "tokens_per_second": sums["tokens"] / sums["seconds"],
+            "samples_per_second": sums["rows"] / sums["seconds"],
+            "train_seconds": state.train_seconds,
+        } | loop.row
+        self.rows.append(loop.row)
+        if loop.machine.rank == 0:
+            append_row(self.folder.log_file, loop.row)
+
+
+class Progress(Callback):
+    def __init__(self, update: Update, loop: Loop) -> None:
+        self.update = update
+        self.began = time.monotonic(), loop.progress
+
+    def on_step(self, loop: Loop) -> None:
+        row = loop.row
+        if row.get("loss") is None:
+            return
+        share = loop.progress
+        left = (time.monotonic() - self.began[0]) * max(1 - share, 0) / (share - self.began[1])
+        summary = f"step {row['step']}  loss {row['loss']:.3f}"
+        self.update(
+            share, f"{summary}  {row['tokens_per_second']:,.0f} tokens/s  {duration(left)} left"
+        )
+        if "val_loss" in row:
+            names = [
+                name
+                for name in ("val_loss", "val_bpb", "val_bleu", "val_chrf")
+                if row.get(name) is not None
+            ]
+            scores = "  ".join(f"{name} {row[name]:.3f}" for name in names)
+            log.info("%s  %s%s", summary, scores, "  (best)" if row.get("best") else "")
+
+
+class EpochWeights(Callback):
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    def on_step(self, loop: Loop) -> None:
+        if loop.epoch_ended:
+            weights, epoch = current_weights(loop), loop.state.step // loop.feed.steps_per_epoch
+            if loop.machine.rank == 0:
+                save_weights(self.folder.path / f"epoch-{epoch}" / WEIGHTS, weights)
+
+
+class EpochHook(Callback):
+    """Calls `function(epoch, history)` after each epoch's evaluation. The first epoch is 1."""
+
+    def __init__(
+        self, function: Callable[[int, dict[str, list[Any]]], object], rows: list[Row]
+    ) -> None:
+        self.function, self.rows = function, rows
+
+    def on_step(self, loop: Loop) -> None:
+        if loop.epoch_ended:
+            self.function(loop.state.step // loop.feed.steps_per_epoch, history_of(self.rows))
+
+
+class Pruning(Callback):
+    """Reports each evaluation to an Optuna trial, numbered from 1, and obeys its pruner."""
+
+    def __init__(self, trial: Any, rows: list[Row]) -> None:
+        self.trial, self.rows = trial, rows
+
+    def on_step(self, loop: Loop) -> None:
+        if "val_loss" in loop.row:
+            from optuna import TrialPruned
+
+            number = sum("val_loss" in row for row in self.rows)
+            self.trial.report(loop.row[f"val_{loop.settings.evaluation.metric}"], number)
+            if not loop.done and self.trial.should_prune():
+                raise TrialPruned(f"at step {loop.state.step}")

@@ -1,0 +1,194 @@
+"""The one training loop. Everything that is not a step is a callback."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Feed, Step
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.loss import count_bytes
+from smallforge.layers.cache import Cache
+from smallforge.machine import Machine
+from smallforge.models.base import LanguageModel
+from smallforge.runs.log import Row
+from smallforge.training.objective import Objective
+from smallforge.training.optimizer import Optimizer
+from smallforge.training.schedule import Schedule, step_limit
+
+_STEPS_TO_DOUBLE_LOSS_SCALE = 1000
+
+
+@dataclass
+class State:
+    """The numbers that a checkpoint keeps."""
+
+    step: int = 0
+    tokens: int = 0
+    train_seconds: float = 0.0
+    time_used: float = 0.0
+    """The share of the time budget that is spent."""
+    loss_scale: float = 1.0
+    good_streak: int = 0
+    bad_streak: int = 0
+    unlogged: dict[str, float] = field(default_factory=dict)
+    """Sums over the steps since the last row of the log."""
+    best: float | None = None
+    evaluations_since_best: int = 0
+    stopped_early: bool = False
+
+
+class Callback:
+    def on_step(self, loop: "Loop") -> None:
+        """After each step. Callbacks run in order, and add what they measure to `loop.row`."""
+
+    def on_end(self, loop: "Loop") -> None:
+        """After the last step."""
+
+
+class Loop:
+    def __init__(
+        self,
+        model: LanguageModel,
+        feed: Feed,
+        vocabulary: Vocabulary,
+        settings: Settings,
+        machine: Machine,
+        schedule: Schedule,
+        expected_steps: int,
+    ) -> None:
+        self.model, self.feed, self.vocabulary = model.train(), feed, vocabulary
+        self.settings, self.machine, self.schedule = settings, machine, schedule
+        self.expected_steps = expected_steps
+        self.objective: nn.Module = Objective(
+            model, vocabulary.size, settings.training.label_smoothing
+        )
+        muon_dtype = torch.bfloat16 if machine.dtype == torch.bfloat16 else torch.float32
+        self.optimizer = Optimizer(model.core, settings.optimizer, vocabulary.size, muon_dtype)
+        self.state = State(loss_scale=2.0**14 if machine.dtype == torch.float16 else 1.0)
+        self.max_steps = step_limit(settings.training, feed.steps_per_epoch)
+        self.carried: list[Cache] = []
+        self.row: Row = {}
+        self.lr = 0.0
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1, by whichever limit is nearest."""
+        state, max_tokens = self.state, self.settings.training.max_tokens
+        by_steps = state.step / self.max_steps if self.max_steps else 0
+        return max(by_steps, state.tokens / max_tokens if max_tokens else 0, state.time_used)
+
+    @property
+    def done(self) -> bool:
+        return self.progress >= 1 or self.state.stopped_early
+
+    @property
+    def epoch_ended(self) -> bool:
+        return self.state.step % self.feed.steps_per_epoch == 0
+
+    def every(self, steps: int) -> bool:
+        return steps > 0 and self.state.step % steps == 0
+
+    def run(self, callbacks: Sequence[Callback]) -> None:
+        while not self.done:
+            self.row = self.train_step()
+            for callback in callbacks:
+                callback.on_step(self)
+        for callback in callbacks:
+            callback.on_end(self)
+
+    def train_step(self) -> Row:
+        started, state = time.perf_counter(), self.state
+        factors = self._rate_factors()
+        step = self.feed[state.step]
+        detailed = self._next_is_logged()
+        figures, statistics = self._accumulate(step, detailed)
+        gradient_norm = self.optimizer.gradient_norm() / state.loss_scale
+        # The step's one wait for the device: whether to update depends on these numbers.
+        *sums, norm = torch.stack([*figures.values(), gradient_norm]).tolist()
+        totals = dict(zip(figures, sums, strict=True))
+        good = math.isfinite(norm) and math.isfinite(totals["loss"])
+        if good:
+            clip = self.settings.optimizer.clip
+            self.optimizer.scale_gradients(
+                (clip / norm if 0 < clip < norm else 1) / state.loss_scale
+            )
+            self.optimizer.step(*factors)
+            self.model.absorb({name: self.machine.sum(s) for name, s in statistics.items()})
+        else:
+            self.carried = []
+        self.optimizer.zero_grad()
+        if detailed:
+            self.machine.synchronize()  # so that the speed in the log is true
+        self._count(step, totals, good, time.perf_counter() - started)
+        details = {k: v / step.targets for k, v in totals.items() if k not in ("loss", "bytes")}
+        return details | {"grad_norm": norm} if good else {"skipped": True}
+
+    def _rate_factors(self) -> tuple[float, float]:
+        state, settings, progress = self.state, self.settings.optimizer, self.progress
+        factor = self.schedule.factor(settings, state.step, progress)
+        self.lr = settings.lr * factor
+        if not (settings.ngram_restart and self.optimizer.groups.tables):
+            return factor, factor
+        steps = state.step / progress if progress > 0.02 else self.expected_steps
+        if self.schedule.begins_stretch(progress, steps / self.feed.steps_per_epoch):
+            self.optimizer.restart_tables()
+        return factor, self.schedule.table_factor(progress)
+
+    def _accumulate(
+        self, step: Step, detailed: bool
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Gradients of the mean loss over all the step's targets, however they are divided up."""
+        machine, state = self.machine, self.state
+        weight = state.loss_scale * machine.ranks / step.targets  # ranks' gradients are averaged
+        if self.settings.training.carry_state and (self.epoch_ended or not self.carried):
+            self.carried = [Cache() for _ in step.batches]
+        figures: dict[str, Tensor] = {}
+        statistics: dict[str, Tensor] = {}
+        for index, batch in enumerate(step.batches):
+            cache = self.carried[index] if self.carried else None
+            waits = machine.ranks > 1 and index < len(step.batches) - 1
+            with self.objective.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                with machine.autocast():
+                    loss, sums, new = self.objective(batch.to(machine.device), cache, detailed)
+                (loss * weight).backward()
+            sums["bytes"] = torch.full(
+                (), float(count_bytes(batch, self.vocabulary)), device=loss.device
+            )
+            figures = {name: figures.get(name, 0) + value for name, value in sums.items()}
+            statistics = {name: statistics.get(name, 0) + value for name, value in new.items()}
+            if cache is not None:
+                cache.detach()
+        return dict(
+            zip(figures, machine.sum(torch.stack([*figures.values()])), strict=True)
+        ), statistics
+
+    def _next_is_logged(self) -> bool:
+        """Whether the coming step may get a row. Only then are the costlier figures worked out."""
+        step, settings = self.state.step + 1, self.settings
+        periods = (settings.output.log_every, settings.evaluation.every, self.feed.steps_per_epoch)
+        may_be_last = self.progress * (step + 1) >= step - 1
+        return may_be_last or any(period and step % period == 0 for period in periods)
+
+    def _count(self, step: Step, totals: dict[str, float], good: bool, seconds: float) -> None:
+        state = self.state
+        state.step += 1
+        state.tokens += step.targets
+        state.good_streak = state.good_streak + 1 if good else 0
+        if self.machine.dtype == torch.float16 and not good and state.loss_scale > 1:
+            state.loss_scale /= 2  # an overflow of the scale is expected, and counts for no streak
+        else:
+            state.bad_streak = 0 if good else state.bad_streak + 1
+        if self.machine.dtype == torch.float16 and good:
+            state.loss_scale *= 1 if state.good_streak % _STEPS_TO_DOUBLE_LOSS_SCALE else 2
+        state.train_seconds += seconds
+        sums = {"seconds": seconds, "rows": step.rows, "tokens": step.targets}
+        if good:
+            sums |= {"nats": totals["loss"], "bytes": totals["bytes"], "scored": step.targets}
+        for name, value in sums.items():
+            state.unlogged[name] = state.unlogged.get(name, 0) + value

@@ -1,0 +1,132 @@
+"""Picks the callbacks for a loop that is ready, runs it, and sums up."""
+
+import errno
+from typing import Any
+
+from smallforge.console import log, progress
+from smallforge.errors import SmallforgeError
+from smallforge.machine import is_out_of_memory
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import Row, history_of, read_rows, rewind
+from smallforge.runs.tensors import load_into, read_tensors
+from smallforge.training import callbacks
+from smallforge.training.acceleration import accelerate
+from smallforge.training.job import Hooks, Result
+from smallforge.training.loop import Callback, Loop
+from smallforge.training.setup import Ready
+from smallforge.training.snapshots import Saving, best_note, current_weights
+
+
+def run(ready: Ready, folder: RunFolder, hooks: Hooks) -> Result:
+    loop, record = ready.loop, ready.record
+    clock = (
+        [callbacks.Clock(record["training_seconds"], loop.state.time_used)]
+        if "training_seconds" in record
+        else []
+    )
+    rows = loop.machine.gather(
+        rewind(folder.log_file, loop.state.step) if loop.machine.rank == 0 else []
+    )[0]
+    _announce(loop, record, folder)
+    accelerate(loop)
+    saving = Saving(folder)
+    try:
+        with saving.catching_signals(), progress("Training") as update:
+            before_saving = _measuring(ready, folder, rows)
+            loop.run(
+                [
+                    *clock,
+                    *before_saving,
+                    callbacks.Progress(update, loop),
+                    saving,
+                    *_hooked(loop, folder, hooks, rows),
+                ]
+            )
+    except OSError as error:
+        if error.errno not in (
+            errno.ENOSPC,
+            errno.EIO,
+            errno.EFBIG,
+            errno.EDQUOT,
+            errno.EROFS,
+            errno.EACCES,
+        ):
+            raise
+        raise SmallforgeError(
+            f"Could not write to {folder.path} at step {loop.state.step}: {error.strerror}\n"
+            f"What was saved before is whole. Make room, then run: {folder.resume_command}"
+        ) from None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SmallforgeError(
+            f"Out of memory at step {loop.state.step + 1}. Lower --batch-size and raise --grad-accum, "
+            "lower --seq-len or --size, or pass --set training.activation_checkpointing=true."
+        ) from None
+    loop.machine.gather(None)  # the files are whole before any rank reads them
+    if hooks.trust.module is not None and folder.best.is_file():
+        load_into(current_weights(loop), read_tensors(folder.best)[0], folder.best)
+    return summarise(folder, loop.settings.training.seq_len, record)
+
+
+def _announce(loop: Loop, record: dict[str, Any], folder: RunFolder) -> None:
+    settings, total, trainable = loop.settings, record["parameters"], record["trainable_parameters"]
+    log.info(
+        "%s: %s with %s parameters%s, on %s tokens, %s in %s%s.",
+        folder.path,
+        settings.model.name.rpartition(":")[2],
+        f"{total:,}",
+        f" ({trainable:,} trained)" if trainable < total else "",
+        f"{loop.feed.examples.tokens:,}",
+        loop.machine.device,
+        str(loop.machine.dtype).removeprefix("torch."),
+        f", from step {loop.state.step}" if loop.state.step else "",
+    )
+
+
+def _measuring(ready: Ready, folder: RunFolder, rows: list[Row]) -> list[Callback]:
+    settings, more_scores = ready.loop.settings, None
+    if settings.evaluation.metric != "loss":
+        from smallforge.evaluation.translation import validation_scores
+
+        def more_scores(loop: Loop) -> dict[str, float]:  # type: ignore[misc]
+            return validation_scores(loop.model, ready.val, loop.vocabulary, settings, loop.machine)
+
+    return [
+        callbacks.Divergence(folder),
+        callbacks.Evaluation(folder, ready.val, more_scores),
+        callbacks.Log(folder, rows),
+        *([callbacks.EpochWeights(folder)] if settings.output.save_epochs else []),
+    ]
+
+
+def _hooked(loop: Loop, folder: RunFolder, hooks: Hooks, rows: list[Row]) -> list[Callback]:
+    found = hooks.callbacks(loop, folder) if hooks.callbacks and loop.machine.rank == 0 else []
+    if hooks.epoch_callback:
+        found.append(callbacks.EpochHook(hooks.epoch_callback, rows))
+    if hooks.trial is not None:
+        found.append(callbacks.Pruning(hooks.trial, rows))
+    return found
+
+
+def summarise(folder: RunFolder, seq_len: int, record: dict[str, Any]) -> Result:
+    rows = read_rows(folder.log_file)
+    last = next((row for row in reversed(rows) if "val_loss" in row), None)
+    if last is None:
+        raise SmallforgeError(
+            f"{folder.log_file} has lost its evaluations. Restore it from a copy."
+        )
+    return Result(
+        run_dir=str(folder.path),
+        steps=last["step"],
+        tokens=last["tokens"],
+        parameters=record["parameters"],
+        trainable_parameters=record["trainable_parameters"],
+        seq_len=seq_len,
+        val_loss=last["val_loss"],
+        best_val_loss=best_note(folder).get("val_loss"),
+        val_bpb=last["val_bpb"],
+        train_seconds=last["train_seconds"],
+        tokens_per_second=last["tokens"] / last["train_seconds"],
+        history=history_of(rows),
+    )

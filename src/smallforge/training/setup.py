@@ -1,0 +1,202 @@
+"""From settings to a loop that is ready to run: afresh, or where a run folder left off."""
+
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from smallforge.config.settings import Settings
+from smallforge.console import log
+from smallforge.data.batches import Examples, Feed
+from smallforge.data.corpus import load_corpus
+from smallforge.data.examples import examples_of, report_losses
+from smallforge.data.stored import Corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.errors import InputError
+from smallforge.machine import Machine
+from smallforge.models import registry
+from smallforge.models.base import Decoder, LanguageModel
+from smallforge.models.lora import count_parameters
+from smallforge.runs.assembly import adapt, assemble, build_plain
+from smallforge.runs.checkpoints import Checkpoint, save_weights
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.tensors import weights_of
+from smallforge.runs.trust import Trust
+from smallforge.training import defaults
+from smallforge.training.bases import Base, inherit, load_base, open_base
+from smallforge.training.budget import Planner
+from smallforge.training.loop import Loop
+from smallforge.training.schedule import Schedule, warmup_steps
+from smallforge.training.snapshots import restore
+
+ModelCheck = Callable[[LanguageModel, Settings, Vocabulary], None]
+
+
+@dataclass
+class Ready:
+    loop: Loop
+    val: Examples
+    record: dict[str, Any]
+
+
+def read_data(settings: Settings, machine: Machine, trust: Trust) -> tuple[Corpus, Base | None]:
+    base = open_base(settings, trust) if settings.base.path else None
+    given = inherit(settings, base) if base else None
+    defaults.check_task(settings)
+    corpus = load_corpus(
+        settings.data, given, enough=lambda s: defaults.enough_bytes(settings, s, machine)
+    )
+    defaults.fill_shape(settings, corpus, base)
+    return corpus, base
+
+
+def begin(
+    settings: Settings,
+    folder: RunFolder,
+    machine: Machine,
+    trust: Trust,
+    started: float,
+    check: ModelCheck | None,
+) -> Ready:
+    """Choose what is open, build the model, and write down everything that resuming needs."""
+    corpus, base = read_data(settings, machine, trust)
+    vocabulary, record = corpus.vocabulary, dict[str, Any]()
+    examples_of(corpus, "val", settings.data, settings.training.seq_len)  # refuses too little
+
+    def build(chosen: Settings) -> LanguageModel:
+        return _new_model(chosen, vocabulary, base, record, folder, machine, trust)
+
+    model = build(settings) if base or not defaults.is_built_in(settings) else None
+    if model is not None and check:
+        check(model, settings, vocabulary)
+    plan = None
+    if settings.training.max_minutes:
+        deadline = started + 60 * settings.training.max_minutes
+        timed = build if model is None else lambda _: model
+        plan = Planner(settings, corpus, machine, deadline, timed, from_scratch=base is None).plan()  # type: ignore[arg-type]
+        settings, record["choices"] = plan.settings, plan.choices
+        machine.dtype = Machine.pick(settings.training.device, settings.training.precision).dtype
+        log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in plan.choices.items()))
+    train = examples_of(corpus, "train", settings.data, settings.training.seq_len)
+    model = build(settings) if model is None else model
+    if isinstance(model, Decoder):
+        registry.pin(settings.model, model.config)
+    parameters, trainable = count_parameters(model.core)
+    defaults.fill_optimizer(settings, model, base)
+    defaults.fill_evaluation(settings, parameters)
+    parts = settings.training.grad_accum * machine.ranks
+    steps = plan.expected_steps if plan else int(defaults.expected_steps(settings, train, parts))
+    record |= {
+        "kind": corpus.kind,
+        "data": corpus.fingerprint,
+        "tokens_in_cache": corpus.folder and corpus.folder.name,
+        "micro_batches": parts,
+        "expected_steps": steps,
+        "parameters": parameters,
+        "trainable_parameters": trainable,
+    }
+    if machine.rank == 0:
+        _write_start(folder, settings, vocabulary)
+    ready = _ready(settings, corpus, model, machine, record)
+    if plan:
+        left = deadline - time.monotonic() - plan.closing_seconds
+        record["training_seconds"] = min(machine.gather(max(left, 0.01)))
+    if machine.rank == 0:
+        folder.write_record(record)
+    return ready
+
+
+def _new_model(
+    settings: Settings,
+    vocabulary: Vocabulary,
+    base: Base | None,
+    record: dict[str, Any],
+    folder: RunFolder,
+    machine: Machine,
+    trust: Trust,
+) -> LanguageModel:
+    if defaults.is_built_in(settings):
+        config = registry.configure(settings.model, vocabulary.size, settings.training.seq_len)
+        defaults.refuse_too_large(settings, config, machine)
+    torch.manual_seed(settings.training.seed)
+    model = (base and base.pretrained) or build_plain(settings, vocabulary, record, trust.module)
+    if base:
+        record |= load_base(model, base, settings, vocabulary)
+        base.weights = {}
+    if not settings.lora.enabled:
+        return model.to(machine.device)
+    if "base_checksum" not in record and machine.rank == 0:
+        save_weights(folder.base, weights_of(model.core))
+    return adapt(model, settings, vocabulary, record, machine.device)
+
+
+def _write_start(folder: RunFolder, settings: Settings, vocabulary: Vocabulary) -> None:
+    vocabulary.save(folder.path)
+    place = settings.model.name.rpartition(":")[0]
+    if place.endswith(".py") and Path(place) != folder.code:
+        shutil.copyfile(place, folder.code)
+    folder.write_settings(settings)
+
+
+def _ready(
+    settings: Settings,
+    corpus: Corpus,
+    model: LanguageModel,
+    machine: Machine,
+    record: dict[str, Any],
+) -> Ready:
+    train, val = (
+        examples_of(corpus, side, settings.data, settings.training.seq_len)
+        for side in ("train", "val")
+    )  # type: ignore[arg-type]
+    report_losses(train, "training")
+    report_losses(val, "validation")
+    if (limit := settings.evaluation.max_tokens) and limit < val.tokens:
+        log.info(
+            "Each evaluation scores about %s of %s validation tokens.",
+            f"{limit:,}",
+            f"{val.tokens:,}",
+        )
+    feed = Feed(train, settings.training, record["micro_batches"], machine.rank, machine.ranks)
+    schedule = Schedule(warmup_steps(settings.optimizer, record["expected_steps"]))
+    torch.manual_seed(settings.training.seed + 1 + machine.rank)  # for dropout
+    loop = Loop(
+        model, feed, corpus.vocabulary, settings, machine, schedule, record["expected_steps"]
+    )
+    return Ready(loop, val, record)
+
+
+def go_on(
+    settings: Settings,
+    folder: RunFolder,
+    machine: Machine,
+    trust: Trust,
+    checkpoint: Checkpoint | None,
+) -> Ready:
+    record, vocabulary = folder.read_record(), Vocabulary.load(folder.path)
+    try:
+        corpus = load_corpus(settings.data, vocabulary, earlier=record["tokens_in_cache"])
+    except InputError as error:
+        raise InputError(
+            f"{error}\nIf the run's data has moved, pass its new place as --dataset."
+        ) from None
+    if corpus.fingerprint != record["data"]:
+        names = " or ".join(filter(None, (settings.data.dataset, settings.data.val_dataset)))
+        raise InputError(
+            f"The data has changed since this run began: {names}. Put the earlier data back, "
+            f"or go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."
+        )
+    torch.manual_seed(settings.training.seed)
+    if checkpoint is None and settings.base.path:  # the first weights have to be made again
+        base = open_base(settings, trust)
+        model = _new_model(settings, vocabulary, base, record, folder, machine, trust)
+    else:
+        model = assemble(folder, settings, vocabulary, record, machine.device, trust)
+    ready = _ready(settings, corpus, model, machine, record)
+    if checkpoint:
+        restore(ready.loop, checkpoint)
+    return ready

@@ -1,0 +1,123 @@
+"""Saving the loop to a checkpoint and restoring it, on a schedule or on a signal."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from types import FrameType
+from typing import Any
+
+import torch
+
+from smallforge.console import log
+from smallforge.errors import Interrupted
+from smallforge.layers.cache import Cache
+from smallforge.runs.assembly import stored_tensors
+from smallforge.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import flush_log
+from smallforge.runs.tensors import Tensors, load_into, read_note
+from smallforge.training.loop import Callback, Loop, State
+from smallforge.training.schedule import Schedule
+
+
+def current_weights(loop: Loop) -> Tensors:
+    return stored_tensors(loop.model, loop.settings)
+
+
+def best_note(folder: RunFolder) -> dict[str, Any]:
+    """The step and the scores of the best weights, or nothing if there are none."""
+    return read_note(folder.best) or {}
+
+
+def capture(loop: Loop) -> Checkpoint:
+    machine = loop.machine
+    own = {f"random.{kind}": state for kind, state in machine.random_state().items()}
+    for index, cache in enumerate(loop.carried):
+        own[f"carried.{index}.length"] = torch.tensor(cache.length)
+        for owner, state in cache.states.items():
+            own |= {f"carried.{index}.{owner}.{name}": t.cpu() for name, t in state.items()}
+    tensors = {f"optimizer.{name}": tensor for name, tensor in loop.optimizer.state.items()}
+    for rank, theirs in enumerate(machine.gather(own)):
+        tensors |= {f"rank{rank}.{name}": tensor for name, tensor in theirs.items()}
+    state = {
+        "loop": asdict(loop.state),
+        "schedule": asdict(loop.schedule),
+        "settings": loop.settings.flat(),
+        "ranks": machine.ranks,
+    }
+    return Checkpoint(current_weights(loop), tensors, state)
+
+
+def restore(loop: Loop, checkpoint: Checkpoint) -> None:
+    machine = loop.machine
+    load_into(current_weights(loop), checkpoint.weights, "The checkpoint")
+    load_into(
+        loop.optimizer.state, _under(checkpoint.training, "optimizer"), "The optimiser's state"
+    )
+    loop.state = State(**checkpoint.state["loop"])
+    loop.schedule = Schedule(**checkpoint.state["schedule"])
+    own = _under(checkpoint.training, f"rank{machine.rank}")
+    if own:
+        machine.set_random_state(_under(own, "random"))
+    while carried := _under(own, f"carried.{len(loop.carried)}"):
+        if checkpoint.state["ranks"] != machine.ranks:
+            log.warning("The number of processes has changed, so the carried state starts empty.")
+            break
+        loop.carried.append(cache := Cache())
+        cache.length = int(carried.pop("length"))
+        for key, tensor in carried.items():
+            owner, _, name = key.partition(".")
+            cache.states[owner][name] = tensor.to(machine.device, copy=True)
+
+
+def _under(tensors: Tensors, prefix: str) -> Tensors:
+    return {
+        n.removeprefix(f"{prefix}."): t for n, t in tensors.items() if n.startswith(f"{prefix}.")
+    }
+
+
+class Saving(Callback):
+    """Comes after the callbacks that change the state, so that a checkpoint is a finished step."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.signal_number = 0
+
+    def on_step(self, loop: Loop) -> None:
+        number = max(loop.machine.gather(self.signal_number))
+        periodic = loop.every(loop.settings.output.save_every) and not loop.state.bad_streak
+        if loop.done or periodic or number:
+            checkpoint = capture(loop)
+            if loop.machine.rank == 0:
+                flush_log(self.folder.log_file)
+                save_checkpoint(
+                    self.folder, loop.state.step, checkpoint, loop.settings.output.keep_last
+                )
+        if number and not loop.done:
+            loop.machine.gather(None)  # no rank leaves before the checkpoint is whole
+            message = f"Saved at step {loop.state.step}. To go on: {self.folder.resume_command}"
+            raise Interrupted(message, number)
+
+    def on_end(self, loop: Loop) -> None:
+        weights = current_weights(loop)
+        if loop.machine.rank == 0:
+            save_weights(self.folder.final, weights, {"step": loop.state.step})
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+
+        def note(number: int, _: FrameType | None) -> None:
+            if number == self.signal_number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.signal_number = number
+
+        on_main = threading.current_thread() is threading.main_thread()
+        before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
