@@ -24,7 +24,7 @@ class _Handler(logging.Handler):
 
 
 log.addHandler(_Handler())
-log.setLevel(logging.INFO)
+log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
 Update = Callable[[float, str], None]

@@ -16,16 +16,25 @@ def could_be_repository(name: str) -> bool:
     return bool(_REPOSITORY.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
 
 
-def fetch_file(repository: str, name: str) -> Path | None:
-    """The file, or None if the repository is there and has no such file."""
+def fetch_file(repository: str, name: str) -> Path:
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     try:
         return Path(hf_hub_download(repository, name))
-    except RemoteEntryNotFoundError:
-        return None
     except Exception as error:  # the client has a dozen unrelated ways to fail
+        raise _not_served(f"{repository}/{name}", error) from None
+
+
+def fetch_optional(repository: str, name: str) -> Path | None:
+    """None if neither the Hub nor the local cache has the file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(repository, name))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
         raise _not_served(repository, error) from None
 
 
@@ -45,7 +54,7 @@ def fetch_run(repository: str, destination: Path | None = None) -> Path:
 
 
 def _not_served(repository: str, error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
+    cause = str(error.__cause__ or error).strip().partition("\n")[0]
     return InputError(
         f"{repository} is no local path, and the Hub did not serve it: {cause}\n"
         "Check the path or name, your connection, and HF_TOKEN if it is private."

@@ -45,7 +45,7 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
     if spec == "python-docs" and not os.path.exists(spec):
         return _python_docs()
     if spec == "python-code" and not os.path.exists(spec):
-        return _files(spec, _standard_library(), DataSettings())
+        return _files(spec, standard_library(), DataSettings())
     if aligned := _aligned_files(spec, data):
         size = sum(path.stat().st_size for path in aligned)
         return Source(spec, lambda: _pairs(aligned, data.encoding), stamps(aligned), size)
@@ -184,7 +184,7 @@ def _python_docs() -> Source:
     return Source("python-docs", lambda: iter(texts), sys.version, sum(map(len, texts)))
 
 
-def _standard_library() -> list[Path]:
+def standard_library() -> list[Path]:
     root = Path(sysconfig.get_path("stdlib"))
     left_out = re.compile(r"tests?|idle_test|(site|dist)-packages|pydoc_data|encodings|lib2to3")
     found = []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from smallforge.data.tokenizer import SMALLEST_BPE, Tokenizer
 from smallforge.errors import InputError
-from smallforge.remote import could_be_repository, fetch_file
+from smallforge.remote import could_be_repository, fetch_file, fetch_optional
 
 BPE_SAMPLE_BYTES = 32_000_000
 _LEARNED = re.compile(r"char|bpe(?::(\d+))?", re.IGNORECASE)
@@ -37,10 +37,9 @@ def full_hub_name(name: str) -> str:
 
 
 def _download(name: str) -> Path:
-    if not (path := fetch_file(name, "tokenizer.json")):
-        raise InputError(f"{name} has no tokenizer.json on the Hub. Give {_KINDS}.")
+    path = fetch_file(name, "tokenizer.json")
     for optional in ("tokenizer_config.json", "chat_template.jinja"):
-        fetch_file(name, optional)
+        fetch_optional(name, optional)
     return path
 
 

@@ -1,5 +1,6 @@
 """LoRA and QLoRA on any model, through `peft` and `bitsandbytes`."""
 
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -42,7 +43,9 @@ def add_adapters(
     in_full: Collection[str],
     new_tokens: range,
 ) -> None:
-    """Freeze `core` and adapt it. The tensors `in_full`, and the rows of `new_tokens`, still train."""
+    """Freeze `core` and adapt it. The tensors `in_full` and the rows `new_tokens` still train."""
+    # On import it warns that it lacks an inference kernel, which is not used here.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     from peft import LoraConfig, inject_adapter_in_model
 
     ends = vocabulary_layers(core, vocab_size)
@@ -93,13 +96,14 @@ def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
     weight = layer.weight.data.T.contiguous() if transposed else layer.weight.data
     outputs, inputs = weight.shape
     new: Any
-    # bitsandbytes works in blocks of 64, and its CPU kernels misread rows that end inside a block.
-    if quantize and inputs % 64 == 0 and outputs > 1:
+    # The CPU kernel of bitsandbytes misreads rows that end inside a block, so those stay float32.
+    block = next((size for size in (64, 32) if inputs % size == 0), None)
+    if quantize and block and outputs > 1:
         from bitsandbytes.nn import Linear4bit, Params4bit
 
         new = Linear4bit(inputs, outputs, False, torch.float32, False, "nf4", device="meta")  # type: ignore[no-untyped-call]
         new.weight = Params4bit(
-            weight, False, compress_statistics=False, quant_type="nf4", module=new
+            weight, False, blocksize=block, compress_statistics=False, quant_type="nf4", module=new
         )
         new.support_avx512bf16_for_cpu = False  # it would repack the weights for inference only
         new.bias = layer.bias

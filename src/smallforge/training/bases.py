@@ -87,12 +87,11 @@ def _fetch(name: str) -> Path | None:
             f"There is no run, file or model {name}. Check the path, or give OWNER/NAME."
         )
     if not file:
-        return remote.fetch_run(repository) if remote.fetch_file(repository, "run.json") else None
+        is_run = remote.fetch_optional(repository, "run.json")
+        return remote.fetch_run(repository) if is_run else None
     for beside in ("tokenizer.json", "tokenizer_config.json"):
-        remote.fetch_file(repository, Path(file).with_name(beside).as_posix())
-    if not (path := remote.fetch_file(repository, file)):
-        raise InputError(f"The Hub repository {repository} has no file {file}. Check the name.")
-    return path
+        remote.fetch_optional(repository, Path(file).with_name(beside).as_posix())
+    return remote.fetch_file(repository, file)
 
 
 def _read_weights(path: Path) -> Tensors:

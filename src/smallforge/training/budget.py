@@ -170,12 +170,8 @@ class Planner:
         loop = Loop(model, feed, self.corpus.vocabulary, trial, alone, Schedule(0), 1)
         use_sparse_tables(model, self.machine)
         times: list[float] = []
-        patience = self.seconds_left() / 100
-        while (
-            len(times) < 8
-            and (len(times) < 3 or sum(times[1:]) < patience)
-            and sum(times) < 10 * patience
-        ):
+        left = self.seconds_left()
+        while _needs_more(times, left):
             started = time.perf_counter()
             loop.train_step()
             alone.synchronize()
@@ -209,16 +205,13 @@ class Planner:
         return narrow and "ngram_order" not in model.options
 
     def _add_ngrams(self, settings: Settings, rows: int | None = None, tokens: float = 0) -> None:
-        """The longest n-gram spans about six bytes. The table grows with the text that fills it."""
+        """The longest n-gram spans six to eight bytes. The table grows with the text that fills it."""
         sizes = self.corpus.vocabulary.tokenizer.token_bytes
         token_size = 4 if sizes is None else sizes[self.corpus.train.ids[:100_000]].mean()
-        order = (
-            6
-            if token_size < 1.5 or self.corpus.vocabulary.tokenizer.kind == "char"
-            else 4
-            if token_size < 2.5
-            else 3
-        )
+        if token_size < 1.5 or self.corpus.vocabulary.tokenizer.kind == "char":
+            order = 8 if min(2 * self.data_tokens, tokens) > 1e6 else 6
+        else:
+            order = 4 if token_size < 2.5 else 3
         row_bytes = 4 * (order - 1) * registry.configure(settings.model, 1, 1).width
         savable = min(self.seconds_left() * _DISK_BYTES_PER_SECOND / 150, 3.5e8) / row_bytes
         rows = rows or 2 ** round(
@@ -237,7 +230,7 @@ class Planner:
         val_tokens = examples_of(
             self.corpus, "val", settings.data, settings.training.seq_len
         ).tokens
-        allowed = max(0.04 * seconds, min(0.6, 0.15 * seconds))
+        allowed = max(0.04 * seconds, min(0.9, 0.25 * seconds))
         if speed.evaluation_seconds(val_tokens) > allowed:
             evaluation.fill(max_tokens=max(int(allowed / speed.evaluation_seconds(1)), 256))
         scoring = speed.evaluation_seconds(min(val_tokens, evaluation.max_tokens or val_tokens))
@@ -265,3 +258,10 @@ class Planner:
             safe = SAFE_PASSES * (5 if self.corpus.kind == "pairs" else 1)
             rate *= min(safe / passes, 1) ** 1.25 / (3 if optimizer.name == "adamw" else 1)
             optimizer.lr = float(f"{rate:.2g}")
+
+
+def _needs_more(times: list[float], seconds_left: float) -> bool:
+    """The first step is slow and does not count. Two more do, and up to seven if they are cheap."""
+    if len(times) < 3:
+        return sum(times) < seconds_left / 3 and sum(times[1:]) < seconds_left / 20
+    return len(times) < 8 and sum(times[1:]) < seconds_left / 100

@@ -42,10 +42,8 @@ class Divergence(Callback):
         state = loop.state
         if loop.row.get("skipped"):
             log.warning("Step %d was skipped: its loss or gradient is not finite.", state.step)
-        if (
-            state.bad_streak >= loop.settings.training.max_bad_steps
-            or (state.bad_streak == state.step > 0
-            and loop.done)
+        if state.bad_streak >= loop.settings.training.max_bad_steps or (
+            state.bad_streak == state.step > 0 and loop.done
         ):
             saved = list_checkpoints(self.folder)
             where = (

@@ -1,0 +1,58 @@
+"""What the benchmarks share: timing a whole process, and timing a call."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Finished:
+    result: dict[str, Any]
+    seconds: float
+    peak_mb: float
+
+
+def python(*arguments: object) -> Finished:
+    """Run Python with an empty token cache. Its last line of output is a JSON object."""
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as messages:
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=messages,
+            env=os.environ | {"SMALLFORGE_CACHE": cache},
+        )
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        if status:
+            messages.seek(0)
+            sys.exit(messages.read())
+    return Finished(json.loads(output.splitlines()[-1]), seconds, usage.ru_maxrss / 1000)
+
+
+def smallforge(*arguments: object) -> Finished:
+    return python("-m", "smallforge", *arguments, "--json")
+
+
+def race(calls: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+    """Median seconds of each call. They take turns, after one round that does not count."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds + 1):
+        for name, call in calls.items():
+            started = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def say(**figures: object) -> None:
+    rounded = {k: round(v, 4) if isinstance(v, float) else v for k, v in figures.items()}
+    print(json.dumps(rounded), flush=True)
