@@ -1,0 +1,80 @@
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+from helpers import PAIRS, TINY, as_flags, instructions, pairs, prose, write_rows
+from hypothesis import settings
+
+import smallforge
+from smallforge.cli.main import run
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run side by side
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    os.environ["SMALLFORGE_CACHE"] = str(folder / "cache")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def text(shared):
+    (shared / "text.txt").write_text(prose())
+    return shared / "text.txt"
+
+
+@pytest.fixture(scope="session")
+def chats(shared):
+    return write_rows(shared / "chats.jsonl", instructions())
+
+
+@pytest.fixture(scope="session")
+def sentence_pairs(shared):
+    return write_rows(shared / "pairs.jsonl", pairs(1500))
+
+
+@pytest.fixture(scope="session")
+def trained(shared, text):
+    """A finished run. Tests that change it work on a copy."""
+    options = TINY | {"max_steps": 60, "save_every": 20, "eval_every": 20}
+    smallforge.train(text, output_dir=shared / "trained", **options)
+    return shared / "trained"
+
+
+@pytest.fixture(scope="session")
+def translator(shared, sentence_pairs):
+    options = {"epochs": 12, "batch_size": 48, "seq_len": 12, "set": {"model.dropout": 0}}
+    smallforge.train(sentence_pairs, output_dir=shared / "translator", **PAIRS, **options)
+    return shared / "translator"
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, **options):
+        capsys.readouterr()
+        status = run([*map(str, arguments), *as_flags(options)])
+        return Outcome(status, *capsys.readouterr())
+
+    return call

@@ -1,0 +1,107 @@
+import itertools
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import LANGUAGE_MODELS, PAIRS, ROOT, in_german, log_of, random_model
+
+import smallforge
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.inference.beam import beam_search
+from smallforge.inference.sampling import Sampling, choose, complete, continuation
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_greedy_decoding_equals_rereading_and_goes_past_the_context(name):
+    model, ids = random_model(name), [3, 4]
+    found = list(itertools.islice(continuation(model, ids, Sampling(temperature=0), 23), 150))
+    for _ in range(30):
+        ids = [*ids, int(model(torch.tensor([ids])).logits[0, -1].argmax())]
+    assert (found[:30], len(found)) == (ids[2:], 150)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "chances"),
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"top_k": 2}, [0.625, 0.375, 0]),
+        ({"top_p": 0.7}, [0.625, 0.375, 0]),
+        ({"top_p": 0.01}, [1, 0, 0]),
+        ({"temperature": 0.5}, [25 / 38, 9 / 38, 4 / 38]),
+    ],
+)
+def test_tokens_are_drawn_with_the_right_chances(sampling, chances):
+    logits, generator = torch.tensor([0.5, 0.3, 0.2]).log(), torch.Generator().manual_seed(0)
+    drawn = Counter(choose(logits, Sampling(**{"temperature": 1, **sampling}), generator) for _ in range(2000))
+    assert [drawn[index] / 2000 for index in range(3)] == pytest.approx(chances, abs=0.035)
+
+
+def test_the_stream_adds_up_to_the_text_and_a_stop_token_ends_it():
+    model, tokenizer, pieces = random_model("gpt", 260), Tokenizer.of_bytes(), []
+    whole = complete(model, tokenizer, [1], Sampling(80, 2.0, seed=1), [], pieces.append)
+    assert ("".join(pieces), whole.finish_reason) == (whole.text, "length")
+    stop = whole.token_ids[10]
+    cut = complete(model, tokenizer, [1], Sampling(80, 2.0, seed=1), [stop])
+    assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[: whole.token_ids.index(stop)], "stop")
+
+
+def test_a_chat_model_stops_by_itself_and_forgets_its_oldest_turns():
+    rows = [{"prompt": f"say {n}", "completion": "yes"} for n in range(200)]
+    result = smallforge.train(rows, size="tiny", tokenizer="byte", seq_len=64, max_steps=40)
+    chat = smallforge.load(result.run_dir).conversation()
+    first = chat.ask("say 0", Sampling(temperature=0))
+    assert (first.text, first.finish_reason) == ("yes", "stop")
+    for number in range(1, 6):
+        chat.ask(f"say {number}", Sampling(3, temperature=0))
+    assert [turn["content"] for turn in chat.turns[::2]] == ["say 2", "say 3", "say 4", "say 5"]
+
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_a_wide_beam_finds_what_exhaustive_search_does(penalty):
+    vocabulary = Vocabulary(Tokenizer.of_characters("abc"))
+    start, end, model = 4, 5, random_model("translator", 7, spread=0.3, decoder_layers=2)
+    model.config.pad_id = vocabulary.pad_id
+    sources = [[0, 1, 2, end], [2, end], [1, 1, 0, 2, 2, end]]
+    endings = [[*words, end] for n in range(3) for words in itertools.product(range(3), repeat=n)]
+    endings += [list(words) for words in itertools.product(range(3), repeat=3)]
+
+    def score(source, words):
+        logits = model(torch.tensor([source]), torch.tensor([[start, *words[:-1]]])).logits[0]
+        return logits.log_softmax(1)[range(len(words)), words].sum() / len(words) ** penalty
+
+    best = [max(endings, key=lambda words, s=source: score(s, words)) for source in sources]
+    expected = [[word for word in words if word != end] for words in best]
+    assert beam_search(model, sources, vocabulary, 50, penalty, 3) == expected
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_lines_come_back_in_order_whatever_the_batch(translator, beam):
+    run, lines = smallforge.load(translator), ["the old cat sees", "", "a dog", "  ", "blue bird likes"]
+    assert run.translate(lines, beam=beam) == run.translate(lines, beam=beam, batch_size=1)
+    assert run.translate(lines, beam=beam) == [in_german(line) for line in lines]
+
+
+def test_a_long_line_is_translated_in_parts_with_a_warning(translator, cli):
+    Path("in.txt").write_bytes(b"\xef\xbb\xbfa dog\r\n\r\n" + b"the old cat sees " * 8)
+    outcome = cli("translate", translator, input="in.txt")
+    assert outcome.out.split("\n")[:2] == ["ein Hund", ""]
+    assert outcome.out.count("\n") == 3
+    assert len(outcome.out.split()) > 16
+    assert "Line 3 is longer" in outcome.err
+
+
+def test_a_tokenizer_per_language_and_the_best_by_chrf(sentence_pairs):
+    options = {"tokenizer": "bpe", "target_tokenizer": "char", "set": {"evaluation.metric": "chrf"}}
+    result = smallforge.train(sentence_pairs, epochs=2, **PAIRS, **options)
+    run = smallforge.load(result.run_dir)
+    assert (run.tokenizer.kind, run.vocabulary.target.unseen("Kc")) == ("bpe", ["c"])
+    rows = [row for row in log_of(result.run_dir) if "val_chrf" in row]
+    assert result.best_val_loss == max(rows, key=lambda row: row["val_chrf"])["val_loss"]
+
+
+def test_an_own_encoder_decoder_trains_and_translates(sentence_pairs):
+    own = {"model": f"{ROOT}/examples/own_translator.py:Attentive", "size": None, "set": {"model.width": 48}}
+    result = smallforge.train(sentence_pairs, epochs=10, batch_size=64, lr=0.02, **PAIRS | own)
+    assert smallforge.load(result.run_dir, trust_code=True).translate(["a dog", "old cat"], beam=2) == ["ein Hund", "alt Katze"]

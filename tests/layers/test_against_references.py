@@ -1,0 +1,75 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from smallforge.layers.cross_entropy import linear_cross_entropy
+from smallforge.layers.fading_attention import fading_attention, written_out_attention
+from smallforge.layers.matrix_memory import chunked_memory, recurrent_memory
+from smallforge.layers.rotary import rotary_frequencies, rotate, rotation
+
+
+def randoms(*shapes, dtype=torch.float32):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def with_gradients(outputs, inputs):
+    total = sum((output * torch.linspace(-1, 1, output.shape[-1])).sum() for output in outputs)
+    return [*outputs, *torch.autograd.grad(total, inputs)]
+
+
+@given(st.integers(1, 40), st.integers(1, 16), st.sampled_from([-60.0, -8.0, 0.0, 8.0, 60.0]), st.sampled_from([1, 30]), st.booleans())
+def test_chunked_memory_equals_the_recurrence(length, chunk, offset, spread, starts_empty):
+    *inputs, memory = randoms(*[(2, length, 6)] * 3, (2, length), (2, 6, 6))
+    arguments = (*inputs[:3], inputs[3] * spread + offset, None if starts_empty else memory)
+    inputs += [] if starts_empty else [memory]
+    expected = with_gradients(recurrent_memory(*arguments), inputs[:3] + inputs[4:])
+    found = with_gradients(chunked_memory(*arguments, chunk=chunk), inputs[:3] + inputs[4:])
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [-12, 0, 12])
+def test_the_gradient_of_the_gates_equals_that_of_the_recurrence(offset):
+    inputs = randoms(*[(2, 21, 6)] * 3, (2, 21), dtype=torch.float64)
+    expected = with_gradients(recurrent_memory(*inputs[:3], inputs[3] + offset, None), inputs)
+    assert_close(with_gradients(chunked_memory(*inputs[:3], inputs[3] + offset, None, chunk=8), inputs), expected)
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0.0, 0.05, 3.0]))
+def test_fading_attention_equals_the_written_out_bias(queries, earlier, lowest):
+    q, k, v = randoms((2, 2, queries, 8), *[(2, 2, queries + earlier - 1, 8)] * 2)
+    inputs = [q, k, v, torch.tensor([lowest, 2.0], requires_grad=True)]
+    expected = with_gradients([written_out_attention(*inputs)], inputs)
+    assert_close(with_gradients([fading_attention(*inputs, block=8)], inputs), expected, atol=3e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-6), (torch.float16, 2**-9)])
+@pytest.mark.parametrize("rates", [(0.8, 3.0), (0.001, 0.8)])
+@torch.no_grad()
+def test_fading_attention_holds_at_length_4096(dtype, tolerance, rates):
+    q, k, v = (x.to(dtype) for x in randoms(*[(1, 2, 4096, 16)] * 3))
+    rates = torch.tensor(rates)
+    expected = written_out_attention(q.double(), k.double(), v.double(), rates.double())
+    assert (fading_attention(q, k, v, rates) - expected).abs().max() < tolerance
+
+
+@given(st.integers(1, 30), st.integers(1, 12), st.sampled_from([0.0, 0.1]))
+def test_chunked_cross_entropy_equals_torchs(count, rows, smoothing):
+    inputs = states, weight, offsets = randoms((count, 5), (11, 5), (2, 5))
+    targets = torch.randint(11, (count,))
+    logits = states @ (weight + F.pad(offsets, (0, 0, 8, 1))).T
+    expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    total, plain = linear_cross_entropy(states, weight, targets, smoothing, (8, offsets), rows)
+    assert_close(plain, F.cross_entropy(logits, targets, reduction="sum"))
+    assert_close(with_gradients([total[None]], inputs), with_gradients([expected[None]], inputs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("start", [0, 7, 10**8])
+def test_rotary_scores_depend_on_distance_alone(start):
+    q, k = randoms((5, 8), (5, 8))
+    here, there = (rotation(rotary_frequencies(8), at, 5) for at in (3, start))
+    assert_close(rotate(q, here) @ rotate(k, here).T, rotate(q, there) @ rotate(k, there).T, atol=1e-4, rtol=0)
+    assert not torch.allclose(rotate(q, here) @ rotate(k, here).T, q @ k.T, atol=1e-2)
