@@ -12,18 +12,31 @@ import torch
 from safetensors.torch import load_file
 
 from smallforge.api import settings_of
+from smallforge.config.settings import ModelSettings
+from smallforge.models import registry
 from smallforge.training import job
 from smallforge.training.job import Hooks
 from smallforge.training.loop import Callback
-from smallforge.config.settings import ModelSettings
-from smallforge.models import registry
 
 ROOT = Path(__file__).parents[1]
 LANGUAGE_MODELS = [n for n in registry.ARCHITECTURES if not registry.architecture(n).translates]
 TINY = {"size": "tiny", "tokenizer": "char", "batch_size": 4, "seq_len": 16, "device": "cpu"}
 PAIRS = {"model": "translator", "size": "tiny", "source_lang": "en", "target_lang": "de"}
 WORDS = ["red", "green", "blue", "cat", "dog", "bird", "sees", "likes", "finds", "the", "a", "old"]
-GERMAN = ["rot", "grün", "blau", "Katze", "Hund", "Vogel", "sieht", "mag", "findet", "der", "ein", "alt"]
+GERMAN = [
+    "rot",
+    "grün",
+    "blau",
+    "Katze",
+    "Hund",
+    "Vogel",
+    "sieht",
+    "mag",
+    "findet",
+    "der",
+    "ein",
+    "alt",
+]
 
 
 def sentence(rng, shortest=3, longest=9):
@@ -37,7 +50,9 @@ def prose(lines=600, seed=0):
 
 def instructions(count=120, seed=0):
     rng = random.Random(seed)
-    return [{"instruction": sentence(rng, 2, 20), "output": sentence(rng, 1, 12)} for _ in range(count)]
+    return [
+        {"instruction": sentence(rng, 2, 20), "output": sentence(rng, 1, 12)} for _ in range(count)
+    ]
 
 
 def in_german(text):
@@ -105,6 +120,7 @@ class Crash(Exception):
 
 def crash_after(step):
     """Hooks under which a run dies, without saving, once it has taken `step`."""
+
     class Dying(Callback):
         def on_step(self, loop):
             if loop.state.step == step:
@@ -115,4 +131,6 @@ def crash_after(step):
 
 def train_until_crash(step, **options):
     with pytest.raises(Crash):
-        job.start(settings_of(options.get("dataset"), options.get("model"), options), crash_after(step))
+        job.start(
+            settings_of(options.get("dataset"), options.get("model"), options), crash_after(step)
+        )

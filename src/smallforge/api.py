@@ -136,4 +136,10 @@ def _hooks(
     epoch_callback: EpochCallback | None,
 ) -> Hooks:
     trust = Trust(trust_code, None if isinstance(model, str) else model)
-    return Hooks(trust, epoch_callback=epoch_callback, trial=trial)
+    return Hooks(trust, check=_refuse_leak, epoch_callback=epoch_callback, trial=trial)
+
+
+def _refuse_leak(*arguments: Any) -> None:
+    from smallforge.experiments.checks import refuse_leak
+
+    refuse_leak(*arguments)

@@ -27,6 +27,18 @@ log.addHandler(_Handler())
 log.setLevel(log.level or logging.INFO)
 log.propagate = False
 
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Only warnings, for a run that is one of many."""
+    level = log.level
+    log.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 Update = Callable[[float, str], None]
 
 

@@ -16,6 +16,10 @@ class InputError(SmallforgeError, ValueError):
     exit_status = 2
 
 
+class UnfitModel(InputError):
+    """The model cannot be built in this shape, or does not fit in memory."""
+
+
 class Interrupted(SmallforgeError):
     """A signal stopped the run, after it was saved."""
 

@@ -15,7 +15,16 @@ from smallforge.console import printable
 
 def test_train_eval_and_generate_print_one_json_object(cli, text):
     trained = cli("train", dataset=text, max_steps=3, output_dir="run", json=True, **TINY).json
-    assert set(trained) >= {"run_dir", "parameters", "trainable_parameters", "seq_len", "val_bpb", "best_val_loss", "train_seconds", "tokens_per_second"}
+    assert set(trained) >= {
+        "run_dir",
+        "parameters",
+        "trainable_parameters",
+        "seq_len",
+        "val_bpb",
+        "best_val_loss",
+        "train_seconds",
+        "tokens_per_second",
+    }
     assert (trained["steps"], trained["tokens"]) == (3, 192)
     assert cli("eval", "run", json=True).json["loss"] == pytest.approx(trained["val_loss"])
     options = {"prompt": "the ", "max_new_tokens": 30, "seed": 3}
@@ -32,14 +41,25 @@ def test_models_lists_true_counts(cli):
 
 
 def test_the_originals_flags_work_after_their_recipes(cli):
-    options = {"size": "tiny", "max_tokens": 128, "batch_size": 1, "chunk_size": 32, "eval_every": 2}
+    options = {
+        "size": "tiny",
+        "max_tokens": 128,
+        "batch_size": 1,
+        "chunk_size": 32,
+        "eval_every": 2,
+    }
     assert cli("train", recipe="cozet", output_dir="cozet", json=True, **options).json["steps"] == 4
     assert set(log_of("cozet")[0]) >= {"step", "tokens", "loss", "C", "H", "R", "lr"}
     Path("bins").mkdir()
     for name in ("train", "val"):
         (np.arange(600) % 7).astype(np.uint16).tofile(f"bins/{name}.bin")
     Path("bins/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 7}))
-    assert cli("train", recipe="ripple", config="tiny", iters=2, dataset="bins", output_dir="ripple").status == 0
+    assert (
+        cli(
+            "train", recipe="ripple", config="tiny", iters=2, dataset="bins", output_dir="ripple"
+        ).status
+        == 0
+    )
     assert log_of("ripple")[-1]["train_loss"] > 0
     assert cli("eval", "ripple", dataset="bins", seq_len=4096, json=True).json["tokens"] == 599
 
@@ -81,9 +101,15 @@ def test_a_prompt_with_an_unseen_character_is_refused(cli, trained):
     assert "'Ω'" in outcome.err
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["train", "--help"], ["train", "--datset", "x"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["--version"], ["train", "--help"], ["train", "--datset", "x"]]
+)
 def test_help_and_mistyped_flags_do_not_import_torch(arguments):
-    ran = subprocess.run([sys.executable, "-X", "importtime", "-m", "smallforge", *arguments], capture_output=True, text=True)
+    ran = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "smallforge", *arguments],
+        capture_output=True,
+        text=True,
+    )
     assert ran.returncode == (2 if "x" in arguments else 0)
     assert " typer" in ran.stderr
     assert " torch" not in ran.stderr
@@ -92,7 +118,9 @@ def test_help_and_mistyped_flags_do_not_import_torch(arguments):
 def test_chat_and_translate_read_standard_input(translator):
     def piped(text, *arguments):
         command = [sys.executable, "-m", "smallforge", *arguments]
-        return subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            command, input=text, capture_output=True, text=True, check=True
+        ).stdout
 
     assert piped("a dog\n\nthe cat", "translate", translator) == "ein Hund\n\nder Katze\n"
     rows = [{"prompt": f"say {n}", "completion": "yes"} for n in range(200)]
@@ -103,7 +131,12 @@ def test_chat_and_translate_read_standard_input(translator):
 def test_a_terminal_gets_a_bar(text):
     ours, theirs = pty.openpty()
     flags = as_flags(TINY | {"dataset": text, "max_steps": 40, "output_dir": "[red]run"})
-    process = subprocess.Popen([sys.executable, "-m", "smallforge", "train", *flags], stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"})
+    process = subprocess.Popen(
+        [sys.executable, "-m", "smallforge", "train", *flags],
+        stdout=theirs,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "120"},
+    )
     os.close(theirs)
     shown = b""
     with pytest.raises(OSError, match="Input/output"):  # noqa: PT012

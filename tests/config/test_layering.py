@@ -18,7 +18,11 @@ def test_later_layers_win():
     text = "optimizer: {lr: 2e-3, clip: 2}\ntraining: {batch_size: 5, seed: 5}"
     settings = from_file(text, recipe="cozet", batch_size=6, seed=6, set=["training.seed=7"])
     assert settings.optimizer.weight_decay == 0.1
-    assert (settings.optimizer.lr, settings.training.batch_size, settings.training.seed) == (2e-3, 6, 7)
+    assert (settings.optimizer.lr, settings.training.batch_size, settings.training.seed) == (
+        2e-3,
+        6,
+        7,
+    )
 
 
 def test_a_length_replaces_that_of_the_recipe():
@@ -48,7 +52,11 @@ def test_bom_crlf_and_letter_case_change_nothing():
         ("training: [", "not valid YAML"),
         ("- 1", "sections"),
         ("model: " + "[" * 5000, "limit"),
-        ("a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "limit"),
+        (
+            "a0: &a0 [1, 1]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "limit",
+        ),
     ],
     ids=lambda value: value[:20],
 )
@@ -57,7 +65,12 @@ def test_a_mistake_is_named(text, message):
         from_file(text)
 
 
-@given(st.text(st.characters(codec="utf-8")) | st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(2**64), 2**64) | st.sampled_from(["3e-4", "true", "007", "", "null"]))
+@given(
+    st.text(st.characters(codec="utf-8"))
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.integers(-(2**64), 2**64)
+    | st.sampled_from(["3e-4", "true", "007", "", "null"])
+)
 def test_saved_values_read_back_as_they_were(value):
     assert parse_yaml(dump_yaml({"model.key": value}), "x") == {"model": {"key": value}}
 
@@ -69,7 +82,9 @@ def test_recipes_use_adamw_and_no_ngrams(name):
     assert not settings.model.options.get("ngram_order")
 
 
-@pytest.mark.parametrize(("size", "batch", "rate"), [(None, 32, 6e-4), ("small", 32, 1e-3), ("xlarge", 16, 1e-4)])
+@pytest.mark.parametrize(
+    ("size", "batch", "rate"), [(None, 32, 6e-4), ("small", 32, 1e-3), ("xlarge", 16, 1e-4)]
+)
 def test_ripples_config_names_a_size_with_its_batch_and_rate(size, batch, rate):
     settings = resolve({"recipe": "ripple", "config": size, "iters": 200})
     assert (settings.training.batch_size, settings.optimizer.lr) == (batch, rate)

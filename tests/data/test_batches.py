@@ -26,7 +26,9 @@ def test_a_huge_shuffle_spreads_out():
 def test_evaluation_scores_every_token_but_the_first_once(size, length, batch_size):
     windows = Windows(np.arange(size), length, wrap=False)
     batches = map(windows.collate, windows.evaluation_batches(batch_size, None))
-    assert [t for b in batches for t in b.targets.flatten().tolist() if t != IGNORE] == list(range(1, size))
+    assert [t for b in batches for t in b.targets.flatten().tolist() if t != IGNORE] == list(
+        range(1, size)
+    )
 
 
 def targets_of(feed, steps):

@@ -58,7 +58,10 @@ def test_a_table_reads_the_same_however_it_was_saved(name, saved):
     assert read(name, raw) == read(f"{name}.gz", gzip.compress(raw)) == TEXTS
 
 
-@given(st.lists(st.text(st.sampled_from('a,;\t"\n é'), min_size=1).filter(str.strip), min_size=1), st.sampled_from(",\t;"))
+@given(
+    st.lists(st.text(st.sampled_from('a,;\t"\n é'), min_size=1).filter(str.strip), min_size=1),
+    st.sampled_from(",\t;"),
+)
 def test_what_the_csv_module_writes_is_read_back(texts, separator):
     assert read("a.csv", delimited(texts, separator)) == texts
 
@@ -86,7 +89,9 @@ def test_a_folder_and_a_glob_skip_what_is_not_text():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-@pytest.mark.parametrize(("name", "form"), [("a.txt", "{}"), ("a.csv", "text\n{}"), ("a.jsonl", '{{"text": "{}"}}')])
+@pytest.mark.parametrize(
+    ("name", "form"), [("a.txt", "{}"), ("a.csv", "text\n{}"), ("a.jsonl", '{{"text": "{}"}}')]
+)
 def test_another_encoding_is_named_and_then_works(name, form, encoding):
     with pytest.raises(InputError, match="--encoding"):
         read(name, form.format("café").encode(encoding))
@@ -124,8 +129,19 @@ def test_a_line_past_the_limit_is_refused():
 @pytest.mark.parametrize(
     ("row", "settings"),
     [
-        ({"messages": [{"role": "user", "content": "Q\nC"}, {"role": "assistant", "content": "A"}]}, {}),
-        ({"conversations": [{"from": "human", "value": "Q\nC"}, {"from": "gpt", "value": "A"}]}, {}),
+        (
+            {
+                "messages": [
+                    {"role": "user", "content": "Q\nC"},
+                    {"role": "assistant", "content": "A"},
+                ]
+            },
+            {},
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "Q\nC"}, {"from": "gpt", "value": "A"}]},
+            {},
+        ),
         ({"system": "", "instruction": "Q", "input": "C", "output": "A", "text": "all"}, {}),
         ({"instruction": "Q", "context": "C", "response": "A"}, {}),
         ({"prompt": "Q\nC", "completion": "A"}, {}),

@@ -11,7 +11,9 @@ from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
 
 BYTE, BPE = Tokenizer.of_bytes(), Tokenizer.trained_on([prose()], 300)
-TEXTS = st.lists(st.text(st.characters(codec="utf-8")) | st.sampled_from(["</s>", "<pad>"])).map("".join)
+TEXTS = st.lists(st.text(st.characters(codec="utf-8")) | st.sampled_from(["</s>", "<pad>"])).map(
+    "".join
+)
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
@@ -71,8 +73,16 @@ def turns(*contents):
     ("template", "whole", "answers"),
     [
         (None, "<|user|>\nQ\n<|assistant|>\nA</s>\n" * 2, "A</s>" * 2),
-        (CHATML, "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n" * 2, "A<|im_end|>" * 2),
-        ("{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}", "user: Q;assistant: A</s>;" * 2, "A</s>" * 2),
+        (
+            CHATML,
+            "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n" * 2,
+            "A<|im_end|>" * 2,
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}",
+            "user: Q;assistant: A</s>;" * 2,
+            "A</s>" * 2,
+        ),
     ],
 )
 def test_every_answer_and_its_end_token_are_marked(template, whole, answers):

@@ -36,7 +36,9 @@ def test_scores_equal_a_plain_calculation(trained, batch_size):
 
 
 def test_validation_loss_has_no_smoothing_or_auxiliary_loss(text):
-    result = smallforge.train(text, model="tmt", max_steps=5, set={"training.label_smoothing": 0.5}, **TINY)
+    result = smallforge.train(
+        text, model="tmt", max_steps=5, set={"training.label_smoothing": 0.5}, **TINY
+    )
     assert smallforge.load(result.run_dir).evaluate()["loss"] == pytest.approx(result.val_loss)
 
 

@@ -34,7 +34,9 @@ def test_greedy_decoding_equals_rereading_and_goes_past_the_context(name):
 )
 def test_tokens_are_drawn_with_the_right_chances(sampling, chances):
     logits, generator = torch.tensor([0.5, 0.3, 0.2]).log(), torch.Generator().manual_seed(0)
-    drawn = Counter(choose(logits, Sampling(**{"temperature": 1, **sampling}), generator) for _ in range(2000))
+    drawn = Counter(
+        choose(logits, Sampling(**{"temperature": 1, **sampling}), generator) for _ in range(2000)
+    )
     assert [drawn[index] / 2000 for index in range(3)] == pytest.approx(chances, abs=0.035)
 
 
@@ -44,7 +46,10 @@ def test_the_stream_adds_up_to_the_text_and_a_stop_token_ends_it():
     assert ("".join(pieces), whole.finish_reason) == (whole.text, "length")
     stop = whole.token_ids[10]
     cut = complete(model, tokenizer, [1], Sampling(80, 2.0, seed=1), [stop])
-    assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[: whole.token_ids.index(stop)], "stop")
+    assert (cut.token_ids, cut.finish_reason) == (
+        whole.token_ids[: whole.token_ids.index(stop)],
+        "stop",
+    )
 
 
 def test_a_chat_model_stops_by_itself_and_forgets_its_oldest_turns():
@@ -78,7 +83,10 @@ def test_a_wide_beam_finds_what_exhaustive_search_does(penalty):
 
 @pytest.mark.parametrize("beam", [1, 4])
 def test_lines_come_back_in_order_whatever_the_batch(translator, beam):
-    run, lines = smallforge.load(translator), ["the old cat sees", "", "a dog", "  ", "blue bird likes"]
+    run, lines = (
+        smallforge.load(translator),
+        ["the old cat sees", "", "a dog", "  ", "blue bird likes"],
+    )
     assert run.translate(lines, beam=beam) == run.translate(lines, beam=beam, batch_size=1)
     assert run.translate(lines, beam=beam) == [in_german(line) for line in lines]
 
@@ -102,6 +110,12 @@ def test_a_tokenizer_per_language_and_the_best_by_chrf(sentence_pairs):
 
 
 def test_an_own_encoder_decoder_trains_and_translates(sentence_pairs):
-    own = {"model": f"{ROOT}/examples/own_translator.py:Attentive", "size": None, "set": {"model.width": 48}}
+    own = {
+        "model": f"{ROOT}/examples/own_translator.py:Attentive",
+        "size": None,
+        "set": {"model.width": 48},
+    }
     result = smallforge.train(sentence_pairs, epochs=10, batch_size=64, lr=0.02, **PAIRS | own)
-    assert smallforge.load(result.run_dir, trust_code=True).translate(["a dog", "old cat"], beam=2) == ["ein Hund", "alt Katze"]
+    assert smallforge.load(result.run_dir, trust_code=True).translate(
+        ["a dog", "old cat"], beam=2
+    ) == ["ein Hund", "alt Katze"]

@@ -21,7 +21,13 @@ def with_gradients(outputs, inputs):
     return [*outputs, *torch.autograd.grad(total, inputs)]
 
 
-@given(st.integers(1, 40), st.integers(1, 16), st.sampled_from([-60.0, -8.0, 0.0, 8.0, 60.0]), st.sampled_from([1, 30]), st.booleans())
+@given(
+    st.integers(1, 40),
+    st.integers(1, 16),
+    st.sampled_from([-60.0, -8.0, 0.0, 8.0, 60.0]),
+    st.sampled_from([1, 30]),
+    st.booleans(),
+)
 def test_chunked_memory_equals_the_recurrence(length, chunk, offset, spread, starts_empty):
     *inputs, memory = randoms(*[(2, length, 6)] * 3, (2, length), (2, 6, 6))
     arguments = (*inputs[:3], inputs[3] * spread + offset, None if starts_empty else memory)
@@ -35,7 +41,10 @@ def test_chunked_memory_equals_the_recurrence(length, chunk, offset, spread, sta
 def test_the_gradient_of_the_gates_equals_that_of_the_recurrence(offset):
     inputs = randoms(*[(2, 21, 6)] * 3, (2, 21), dtype=torch.float64)
     expected = with_gradients(recurrent_memory(*inputs[:3], inputs[3] + offset, None), inputs)
-    assert_close(with_gradients(chunked_memory(*inputs[:3], inputs[3] + offset, None, chunk=8), inputs), expected)
+    assert_close(
+        with_gradients(chunked_memory(*inputs[:3], inputs[3] + offset, None, chunk=8), inputs),
+        expected,
+    )
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0.0, 0.05, 3.0]))
@@ -43,10 +52,14 @@ def test_fading_attention_equals_the_written_out_bias(queries, earlier, lowest):
     q, k, v = randoms((2, 2, queries, 8), *[(2, 2, queries + earlier - 1, 8)] * 2)
     inputs = [q, k, v, torch.tensor([lowest, 2.0], requires_grad=True)]
     expected = with_gradients([written_out_attention(*inputs)], inputs)
-    assert_close(with_gradients([fading_attention(*inputs, block=8)], inputs), expected, atol=3e-4, rtol=1e-4)
+    assert_close(
+        with_gradients([fading_attention(*inputs, block=8)], inputs), expected, atol=3e-4, rtol=1e-4
+    )
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-6), (torch.float16, 2**-9)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 2**-6), (torch.float16, 2**-9)]
+)
 @pytest.mark.parametrize("rates", [(0.8, 3.0), (0.001, 0.8)])
 @torch.no_grad()
 def test_fading_attention_holds_at_length_4096(dtype, tolerance, rates):
@@ -64,12 +77,22 @@ def test_chunked_cross_entropy_equals_torchs(count, rows, smoothing):
     expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
     total, plain = linear_cross_entropy(states, weight, targets, smoothing, (8, offsets), rows)
     assert_close(plain, F.cross_entropy(logits, targets, reduction="sum"))
-    assert_close(with_gradients([total[None]], inputs), with_gradients([expected[None]], inputs), atol=1e-4, rtol=1e-4)
+    assert_close(
+        with_gradients([total[None]], inputs),
+        with_gradients([expected[None]], inputs),
+        atol=1e-4,
+        rtol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("start", [0, 7, 10**8])
 def test_rotary_scores_depend_on_distance_alone(start):
     q, k = randoms((5, 8), (5, 8))
     here, there = (rotation(rotary_frequencies(8), at, 5) for at in (3, start))
-    assert_close(rotate(q, here) @ rotate(k, here).T, rotate(q, there) @ rotate(k, there).T, atol=1e-4, rtol=0)
+    assert_close(
+        rotate(q, here) @ rotate(k, here).T,
+        rotate(q, there) @ rotate(k, there).T,
+        atol=1e-4,
+        rtol=0,
+    )
     assert not torch.allclose(rotate(q, here) @ rotate(k, here).T, q @ k.T, atol=1e-2)

@@ -3,14 +3,28 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import LANGUAGE_MODELS, TINY, assert_same_weights, final_weights, prose, train_until_crash
+from helpers import (
+    LANGUAGE_MODELS,
+    TINY,
+    assert_same_weights,
+    final_weights,
+    prose,
+    train_until_crash,
+)
 from torch.testing import assert_close
 
 import smallforge
 from smallforge import InputError
 from smallforge.data.tokenizer import Tokenizer
 
-TUNE = {"max_steps": 6, "save_every": 2, "batch_size": 4, "seq_len": 64, "lr": 0.02, "device": "cpu"}
+TUNE = {
+    "max_steps": 6,
+    "save_every": 2,
+    "batch_size": 4,
+    "seq_len": 64,
+    "lr": 0.02,
+    "device": "cpu",
+}
 MODES = {"full": {}, "lora": {"lora": True, "set": {"lora.dropout": 0.1}}, "qlora": {"qlora": True}}
 
 
@@ -21,8 +35,16 @@ def bases(shared, text):
     for name in LANGUAGE_MODELS:
         smallforge.train(text, model=name, output_dir=shared / name, max_steps=5, **TINY)
     tokenizer = Tokenizer.trained_on([prose()], 300)
-    shape = {"vocab_size": tokenizer.vocab_size, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    for name, config in {"gpt2": GPT2Config(**shape), "llama": LlamaConfig(**shape, intermediate_size=96)}.items():
+    shape = {
+        "vocab_size": tokenizer.vocab_size,
+        "hidden_size": 64,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    for name, config in {
+        "gpt2": GPT2Config(**shape),
+        "llama": LlamaConfig(**shape, intermediate_size=96),
+    }.items():
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(shared / name)
         tokenizer.save(shared / name)
@@ -43,7 +65,9 @@ def test_a_finetune_resumes_exactly_reloads_and_merges(bases, chats, name, mode)
     assert_same_weights("whole", "broken")
     run, merged = smallforge.load("whole"), smallforge.load("whole", merge=True)
     assert run.evaluate()["loss"] == pytest.approx(result.val_loss, abs=1e-4)
-    assert_close(merged.model(every_token(run)).logits, run.model(every_token(run)).logits, atol=1e-4, rtol=0)
+    assert_close(
+        merged.model(every_token(run)).logits, run.model(every_token(run)).logits, atol=1e-4, rtol=0
+    )
     assert not any("lora" in key for key in merged.model.state_dict())
     if mode != "full":
         saved = final_weights("whole")
@@ -53,7 +77,9 @@ def test_a_finetune_resumes_exactly_reloads_and_merges(bases, chats, name, mode)
 
 
 def test_qlora_holds_real_nf4_and_adapts_only_the_targets(bases, chats):
-    result = smallforge.finetune(bases / "gpt", chats, qlora=True, set=["lora.targets=qkv", "lora.rank=2"], **TUNE)
+    result = smallforge.finetune(
+        bases / "gpt", chats, qlora=True, set=["lora.targets=qkv", "lora.rank=2"], **TUNE
+    )
     weight = smallforge.load(result.run_dir).model.blocks[0].feed_forward.up.weight
     assert weight.quant_state.quant_type == "nf4"
     assert weight.nbytes + weight.quant_state.absmax.nbytes < 64 * 256 * 4 / 5
@@ -80,7 +106,12 @@ def test_a_changed_library_base_is_noticed(bases, chats):
 def test_distilgpt2_keeps_its_logits_and_learns_to_answer(chats):
     from transformers import AutoModelForCausalLM
 
-    options = TUNE | {"max_steps": 4, "lr": 2e-3, "eval_every": 1, "set": {"evaluation.max_tokens": 80}}
+    options = TUNE | {
+        "max_steps": 4,
+        "lr": 2e-3,
+        "eval_every": 1,
+        "set": {"evaluation.max_tokens": 80},
+    }
     result = smallforge.finetune("distilbert/distilgpt2", chats, lora=True, **options)
     assert result.val_loss < result.history["val_loss"][0]
     assert Path(result.run_dir, "best/model.safetensors").stat().st_size < 3e6
@@ -92,13 +123,18 @@ def test_distilgpt2_keeps_its_logits_and_learns_to_answer(chats):
 
 
 def test_a_weights_file_of_an_older_shape_loads_in_part_only_when_asked(trained, text, capsys):
-    torch.save({"model": {f"_orig_mod.{k}": v for k, v in final_weights(trained).items()}, "step": 3}, "old.pt")
+    torch.save(
+        {"model": {f"_orig_mod.{k}": v for k, v in final_weights(trained).items()}, "step": 3},
+        "old.pt",
+    )
     options = TINY | {"max_steps": 1, "lr": 1e-9, "set": {"model.layers": 3}}
     with pytest.raises(InputError, match="--partial"):
         smallforge.finetune("old.pt", text, **options)
     result = smallforge.finetune("old.pt", text, partial=True, **options)
     assert "Skipped blocks.2.attention.qkv.weight: not in the file" in capsys.readouterr().err
-    assert_close(final_weights(result.run_dir)["head.weight"], final_weights(trained)["head.weight"])
+    assert_close(
+        final_weights(result.run_dir)["head.weight"], final_weights(trained)["head.weight"]
+    )
 
 
 def test_a_pt_file_that_names_code_is_refused(text):
@@ -116,7 +152,9 @@ def test_a_new_vocabulary_needs_new_embeddings_which_train_under_qlora(trained, 
     options = TUNE | {"tokenizer": "bpe:280", "qlora": True}
     with pytest.raises(InputError, match="--reset-embeddings"):
         smallforge.finetune(trained, chats, **options)
-    saved = final_weights(smallforge.finetune(trained, chats, reset_embeddings=True, **options).run_dir)
+    saved = final_weights(
+        smallforge.finetune(trained, chats, reset_embeddings=True, **options).run_dir
+    )
     assert saved["embedding.tokens.weight"].shape == (283, 64)
     assert saved["head.weight"].any()
 
@@ -137,7 +175,9 @@ def test_lumias_own_file_trains_saves_epochs_and_resumes_by_itself(bases, chats,
 
 def test_preview_marks_the_trained_tokens_and_trains_nothing(trained, cli):
     Path("rows.csv").write_text("prompt,completion\na cat,a dog\nred,blue\n" + "old " * 30 + ",a\n")
-    outcome = cli("finetune", trained, dataset="rows.csv", val_dataset="rows.csv", seq_len=32, preview=True)
+    outcome = cli(
+        "finetune", trained, dataset="rows.csv", val_dataset="rows.csv", seq_len=32, preview=True
+    )
     assert "<|user|>\na cat\n<|assistant|>\n⟦a dog</s>⟧" in outcome.out
     assert "1 were dropped" in outcome.out
     assert not Path("runs").exists()

@@ -65,7 +65,9 @@ def test_sparse_and_dense_tables_update_alike():
 def test_the_rate_starts_above_zero_and_stays_at_its_floor():
     settings, schedule = OptimizerSettings(schedule="cosine", final_lr_ratio=0.1), Schedule(10)
     factors = [schedule.factor(settings, step, step / 110) for step in range(130)]
-    assert [factors[n] for n in (0, 9, 10, 60, 110, 129)] == pytest.approx([0.1, 1, 1, 0.55, 0.1, 0.1])
+    assert [factors[n] for n in (0, 9, 10, 60, 110, 129)] == pytest.approx(
+        [0.1, 1, 1, 0.55, 0.1, 0.1]
+    )
 
 
 def test_the_shorter_warmup_holds():

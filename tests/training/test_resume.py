@@ -7,7 +7,18 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import LANGUAGE_MODELS, PAIRS, ROOT, TINY, as_flags, assert_same_weights, launch, log_of, prose, train_until_crash, wait_for
+from helpers import (
+    LANGUAGE_MODELS,
+    PAIRS,
+    ROOT,
+    TINY,
+    assert_same_weights,
+    launch,
+    log_of,
+    prose,
+    train_until_crash,
+    wait_for,
+)
 
 import smallforge
 from smallforge import InputError
@@ -18,7 +29,10 @@ SHORT = TINY | {"max_steps": 12, "save_every": 5, "eval_every": 4, "log_every": 
 LONG = TINY | {"max_steps": 60, "save_every": 1, "eval_every": 7, "log_every": 1, "set": NOISY}
 CASES = {
     **{name: ("text", {"model": name, "set": NOISY}) for name in LANGUAGE_MODELS},
-    "carried state": ("text", {"model": "cozet", "carry_state": True, "grad_accum": 2, "set": NOISY}),
+    "carried state": (
+        "text",
+        {"model": "cozet", "carry_state": True, "grad_accum": 2, "set": NOISY},
+    ),
     "loss scaling": ("text", {"fp16": True, "optimizer": "adamw"}),
     "own class": ("text", {"model": f"{ROOT}/examples/own_model.py:Recurrent", "size": None}),
     "conversations": ("chats", {"seq_len": 200, "batch_size": 32}),

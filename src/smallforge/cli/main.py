@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from smallforge import __version__
-from smallforge.cli import chat, evaluate, generate, models, prepare, train, translate
+from smallforge.cli import (
+    chat,
+    check,
+    compare,
+    evaluate,
+    generate,
+    models,
+    prepare,
+    probe,
+    train,
+    translate,
+    tune,
+)
 from smallforge.console import printable
 from smallforge.errors import SmallforgeError
 
@@ -26,10 +38,14 @@ for name, command in {
     "generate": generate.generate,
     "chat": chat.chat,
     "translate": translate.translate,
+    "check": check.check,
+    "compare": compare.compare,
+    "tune": tune.tune,
     "prepare": prepare.prepare,
     "models": models.models,
 }.items():
     app.command(name)(command)  # type: ignore[type-var]
+app.add_typer(probe.app, name="probe")
 
 
 def _show_version(asked: bool) -> None:

@@ -14,6 +14,10 @@ Command = Callable[..., None]
 RunPath = Annotated[
     str, typer.Argument(metavar="RUN", help="A run folder, or its name on the Hub.")
 ]
+Subject = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="An architecture, FILE.py:Class, a run or a Hub model."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
 TrustCode = Annotated[
@@ -28,7 +32,7 @@ STEP = {
     "Step": "batch_size batch_tokens seq_len grad_accum lr optimizer seed device bf16 fp16 compile carry_state"
 }
 OUTPUT = {"Output": "output_dir log_every eval_every save_every keep_last"}
-TRAINING = {"Model": "model size"} | DATA | LENGTH | STEP | OUTPUT | LAYERS
+TRAINING = {"Model": "model size allow_leak"} | DATA | LENGTH | STEP | OUTPUT | LAYERS
 BASE = {"Base": "lora qlora partial reset_embeddings"}
 SAMPLING = {"Sampling": "max_new_tokens temperature top_k top_p sampling_seed"}
 

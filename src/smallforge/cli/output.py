@@ -39,3 +39,7 @@ def number(value: Any) -> str:
 
 def stream(text: str) -> None:
     print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def show_table(rows: list[list[str]], notes: list[str]) -> None:
+    print(printable("\n".join([table(rows), "", *notes])))

@@ -171,6 +171,8 @@ class EvaluationSettings(Section):
     """Score a fixed, evenly spread part of the validation data of about this size."""
     batch_size: Count | None = None
     """Sequences in an evaluation batch."""
+    part: Literal["all", "first_half", "second_half"] = "all"
+    """Which of the validation data to score, so that one half can choose and the other report."""
     metric: Literal["loss", "bleu", "chrf"] = "loss"
     """The validation score that decides which weights are best."""
     train_loss: bool = False

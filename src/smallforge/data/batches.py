@@ -9,6 +9,7 @@ from torch import Tensor
 
 from smallforge.config.settings import TrainingSettings
 from smallforge.data.order import Keys
+from smallforge.errors import InputError
 
 IGNORE = -100
 
@@ -77,10 +78,17 @@ class Examples(ABC):
         """A micro-batch, cut further where that saves padding."""
         return [keys]
 
-    def evaluation_batches(self, batch_size: int, max_tokens: int | None) -> list[Keys]:
+    def evaluation_batches(
+        self, batch_size: int, max_tokens: int | None, part: str = "all"
+    ) -> list[Keys]:
         keys = self.evaluation_keys()
-        if max_tokens and max_tokens < self.tokens:
-            count = max(round(len(keys) * max_tokens / self.tokens), 1)
+        if part != "all":
+            if len(keys) < 2:
+                raise InputError("The validation data is too short to be halved. Give more of it.")
+            keys = keys[(keys >= np.median(keys)) == (part == "second_half")]
+        if max_tokens and (count := max(round(len(self) * max_tokens / self.tokens), 1)) < len(
+            keys
+        ):
             keys = keys[((np.arange(count) + 0.5) * len(keys) / count).astype(np.int64)]
         starts = range(0, len(keys), batch_size)
         return [part for at in starts for part in self.refine(keys[at : at + batch_size])]

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from smallforge.config.settings import ModelSettings
-from smallforge.errors import InputError, suggestion
+from smallforge.errors import InputError, UnfitModel, suggestion
 from smallforge.models.base import Decoder, LanguageModel, ModelConfig
 from smallforge.models.own_class import OwnModel, construct
 
@@ -71,7 +71,7 @@ def configure(
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")
-        raise InputError(f"{'.'.join(['model', *map(str, first['loc'])])}: {problem}.") from None
+        raise UnfitModel(f"{'.'.join(['model', *map(str, first['loc'])])}: {problem}.") from None
 
 
 def pin(settings: ModelSettings, config: ModelConfig) -> None:

@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from smallforge.config.settings import Settings
-from smallforge.data.batches import Examples, Feed
+from smallforge.data.batches import Examples
 from smallforge.data.examples import examples_of
 from smallforge.data.stored import Corpus
 from smallforge.machine import Machine, has_native_bf16, is_out_of_memory
 from smallforge.models import registry
 from smallforge.models.base import LanguageModel
 from smallforge.training import defaults
-from smallforge.training.acceleration import use_sparse_tables
-from smallforge.training.loop import Loop
-from smallforge.training.schedule import Schedule
+from smallforge.training.speed import DISK_BYTES_PER_SECOND, Speed, measure_speed
 
 
 class Rung(NamedTuple):
@@ -49,23 +47,7 @@ SAFE_PASSES = 4
 """Past this many passes the rate is lowered, so that more time does not mean more memorising."""
 ACCELERATOR_BATCH = 4
 _WIDEST_WITH_NGRAMS = 384
-_DISK_BYTES_PER_SECOND = 4e8
 _EXIT_SECONDS = 0.15
-
-
-@dataclass
-class Speed:
-    step_seconds: float
-    step_tokens: float
-    steps_per_epoch: int
-    weight_bytes: int
-
-    def evaluation_seconds(self, tokens: int) -> float:
-        return 0.3 * self.step_seconds * tokens / self.step_tokens
-
-    @property
-    def save_seconds(self) -> float:
-        return 0.01 + self.weight_bytes / _DISK_BYTES_PER_SECOND
 
 
 @dataclass
@@ -150,40 +132,16 @@ class Planner:
         return examples_of(self.corpus, "train", settings.data, settings.training.seq_len)
 
     def _measure(self, settings: Settings) -> Speed:
-        """Time real steps at a rate of zero, which leaves the weights as they are."""
         trial = settings.model_copy(deep=True)
-        trial.optimizer.lr = trial.optimizer.ngram_lr = 0.0
-        trial.optimizer.ngram_restart = False
-        trial.training.max_steps = trial.training.max_tokens = trial.training.epochs = None
-        trial.output.log_every = 10**9
         if self._takes_ngrams(trial):  # their cost a step hardly depends on the table's size
             self._add_ngrams(trial, rows=1024)
-        model, examples = self.build(trial), self._examples(trial)
-        buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        feed = Feed(
-            examples, trial.training, self._parts(trial), self.machine.rank, self.machine.ranks
-        )
-        alone = Machine(
-            self.machine.device,
-            Machine.pick(str(self.machine.device), trial.training.precision).dtype,
-        )
-        loop = Loop(model, feed, self.corpus.vocabulary, trial, alone, Schedule(0), 1)
-        use_sparse_tables(model, self.machine)
-        times: list[float] = []
-        left = self.seconds_left()
-        while _needs_more(times, left):
-            started = time.perf_counter()
-            loop.train_step()
-            alone.synchronize()
-            times.append(time.perf_counter() - started)
-        for buffer, before in buffers:
-            buffer.copy_(before)
-        warm = sorted(times[1:] or times)
-        return Speed(
-            max(self.machine.gather(warm[(len(warm) - 1) // 2])),
-            examples.tokens / feed.steps_per_epoch,
-            feed.steps_per_epoch,
-            sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad),
+        return measure_speed(
+            self.build(trial),
+            self._examples(trial),
+            self.corpus.vocabulary,
+            trial,
+            self.machine,
+            self.seconds_left(),
         )
 
     def _steps(self, settings: Settings, speed: Speed, seconds: float) -> float:
@@ -213,7 +171,7 @@ class Planner:
         else:
             order = 4 if token_size < 2.5 else 3
         row_bytes = 4 * (order - 1) * registry.configure(settings.model, 1, 1).width
-        savable = min(self.seconds_left() * _DISK_BYTES_PER_SECOND / 150, 3.5e8) / row_bytes
+        savable = min(self.seconds_left() * DISK_BYTES_PER_SECOND / 150, 3.5e8) / row_bytes
         rows = rows or 2 ** round(
             math.log2(max(min(min(tokens, self.data_tokens) / 6, savable), 1024))
         )
@@ -258,10 +216,3 @@ class Planner:
             safe = SAFE_PASSES * (5 if self.corpus.kind == "pairs" else 1)
             rate *= min(safe / passes, 1) ** 1.25 / (3 if optimizer.name == "adamw" else 1)
             optimizer.lr = float(f"{rate:.2g}")
-
-
-def _needs_more(times: list[float], seconds_left: float) -> bool:
-    """The first step is slow and does not count. Two more do, and up to seven if they are cheap."""
-    if len(times) < 3:
-        return sum(times) < seconds_left / 3 and sum(times[1:]) < seconds_left / 20
-    return len(times) < 8 and sum(times[1:]) < seconds_left / 100

@@ -86,7 +86,8 @@ class Evaluation(Callback):
         self._keep_best(loop)
 
     def _score(self, loop: Loop, examples: Examples, max_tokens: int | None) -> dict[str, Any]:
-        batches = examples.evaluation_batches(loop.settings.evaluation.batch_size or 1, max_tokens)
+        settings = loop.settings.evaluation
+        batches = examples.evaluation_batches(settings.batch_size or 1, max_tokens, settings.part)
         return evaluate(loop.model, examples, batches, loop.vocabulary, loop.machine)
 
     def _keep_best(self, loop: Loop) -> None:

@@ -8,7 +8,7 @@ from smallforge.console import megabytes
 from smallforge.data.batches import Examples
 from smallforge.data.sources import Source
 from smallforge.data.stored import Corpus
-from smallforge.errors import InputError
+from smallforge.errors import InputError, UnfitModel
 from smallforge.machine import Machine
 from smallforge.models import footprint, registry
 from smallforge.models.base import LanguageModel, ModelConfig
@@ -166,7 +166,7 @@ def refuse_too_large(settings: Settings, config: ModelConfig, machine: Machine) 
     shards = machine.ranks if training.parallel == "fsdp" else 1
     each = 4 if settings.lora.enabled else footprint.BYTES_PER_PARAMETER
     if config.layers > 10_000 or config.width > 1_000_000:
-        raise InputError("That model cannot fit in memory. Lower model.layers or model.width.")
+        raise UnfitModel("That model cannot fit in memory. Lower model.layers or model.width.")
     count = footprint.parameter_count(settings.model, config)
     if (needed := count * each / shards + activations) > free:
         remedy = (
@@ -174,7 +174,7 @@ def refuse_too_large(settings: Settings, config: ModelConfig, machine: Machine) 
             if count * each / shards > free
             else "a smaller --batch-size or --seq-len"
         )
-        raise InputError(
+        raise UnfitModel(
             f"Training {count:,} parameters on {tokens:,} tokens at a time needs about "
             f"{megabytes(needed)} of memory, and {machine.device} has {megabytes(free)} free. "
             f"Choose {remedy}."

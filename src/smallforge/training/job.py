@@ -18,9 +18,10 @@ from smallforge.runs.folder import RunFolder
 from smallforge.runs.trust import Trust, trusted_settings
 
 if TYPE_CHECKING:
+    from smallforge.data.vocabulary import Vocabulary
     from smallforge.machine import Machine
+    from smallforge.models.base import LanguageModel
     from smallforge.training.loop import Callback, Loop
-    from smallforge.training.setup import ModelCheck
 
 _MAY_CHANGE = (
     "output.",
@@ -63,7 +64,7 @@ class Hooks:
     trust: Trust = field(default_factory=Trust)
     started: float = field(default_factory=time.monotonic)
     """When the time budget began."""
-    check: "ModelCheck | None" = None
+    check: "Callable[[LanguageModel, Settings, Vocabulary], None] | None" = None
     callbacks: "Callable[[Loop, RunFolder], list[Callback]] | None" = None
     epoch_callback: Callable[[int, dict[str, list[Any]]], object] | None = None
     trial: Any = None
@@ -74,7 +75,7 @@ def is_first_rank() -> bool:
 
 
 def start(settings: Settings, hooks: Hooks) -> Result:
-    _make_absolute(settings)
+    make_absolute(settings)
     output = settings.output.dir
     if not is_first_rank():
         return _proceed(None, settings, hooks)
@@ -104,7 +105,7 @@ def resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks) -> Resul
         if folder.record_file.is_file():
             _refuse_changes(folder.read_settings().flat(), folder.read_settings(overrides))
         settings = folder.read_settings(overrides)
-        _make_absolute(settings)
+        make_absolute(settings)
         return _proceed(folder if is_first_rank() else None, settings, hooks, resuming=True)
 
 
@@ -128,7 +129,7 @@ def _proceed(
             return _go_on(folder, settings, machine, hooks)
         if hooks.epoch_callback:
             settings.evaluation.each_epoch = True
-        ready = setup.begin(settings, folder, machine, hooks.trust, hooks.started, hooks.check)
+        ready = setup.begin(settings, folder, machine, hooks)
         return running.run(ready, folder, hooks)
 
 
@@ -205,7 +206,7 @@ def _label(settings: Settings) -> str:
     return "".join(char if char.isalnum() else "-" for char in name.lower())[:40] or "run"
 
 
-def _make_absolute(settings: Settings) -> None:
+def make_absolute(settings: Settings) -> None:
     """So that the run resumes from any working directory."""
     data = settings.data
     paths = [(data, key) for key in ("dataset", "val_dataset", "tokenizer", "target_tokenizer")]

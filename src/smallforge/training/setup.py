@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,11 +28,10 @@ from smallforge.runs.trust import Trust
 from smallforge.training import defaults
 from smallforge.training.bases import Base, inherit, load_base, open_base
 from smallforge.training.budget import Planner
+from smallforge.training.job import Hooks
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule, warmup_steps
 from smallforge.training.snapshots import restore
-
-ModelCheck = Callable[[LanguageModel, Settings, Vocabulary], None]
 
 
 @dataclass
@@ -54,15 +52,9 @@ def read_data(settings: Settings, machine: Machine, trust: Trust) -> tuple[Corpu
     return corpus, base
 
 
-def begin(
-    settings: Settings,
-    folder: RunFolder,
-    machine: Machine,
-    trust: Trust,
-    started: float,
-    check: ModelCheck | None,
-) -> Ready:
+def begin(settings: Settings, folder: RunFolder, machine: Machine, hooks: Hooks) -> Ready:
     """Choose what is open, build the model, and write down everything that resuming needs."""
+    trust = hooks.trust
     corpus, base = read_data(settings, machine, trust)
     vocabulary, record = corpus.vocabulary, dict[str, Any]()
     examples_of(corpus, "val", settings.data, settings.training.seq_len)  # refuses too little
@@ -71,11 +63,11 @@ def begin(
         return _new_model(chosen, vocabulary, base, record, folder, machine, trust)
 
     model = build(settings) if base or not defaults.is_built_in(settings) else None
-    if model is not None and check:
-        check(model, settings, vocabulary)
+    if model is not None and hooks.check:
+        hooks.check(model, settings, vocabulary)
     plan = None
     if settings.training.max_minutes:
-        deadline = started + 60 * settings.training.max_minutes
+        deadline = hooks.started + 60 * settings.training.max_minutes
         timed = build if model is None else lambda _: model
         plan = Planner(settings, corpus, machine, deadline, timed, from_scratch=base is None).plan()  # type: ignore[arg-type]
         settings, record["choices"] = plan.settings, plan.choices
@@ -90,6 +82,8 @@ def begin(
     defaults.fill_evaluation(settings, parameters)
     parts = settings.training.grad_accum * machine.ranks
     steps = plan.expected_steps if plan else int(defaults.expected_steps(settings, train, parts))
+    if hooks.trial is not None:  # a pruner needs several scores from even a short run
+        settings.evaluation.fill(every=max(steps // 8, 1))
     record |= {
         "kind": corpus.kind,
         "data": corpus.fingerprint,

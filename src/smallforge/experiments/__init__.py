@@ -1,0 +1,1 @@
+"""check, probe, compare and tune."""

@@ -1,0 +1,85 @@
+"""Made-up batches for the one loop: a single batch to overfit, and associative recall."""
+
+import numpy as np
+
+from smallforge.config.settings import Settings, TrainingSettings
+from smallforge.data.batches import IGNORE, Batch, Examples, Feed
+from smallforge.data.order import Keys
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.machine import Machine
+from smallforge.models.base import LanguageModel
+from smallforge.training.acceleration import accelerate
+from smallforge.training.loop import Loop
+from smallforge.training.schedule import Schedule, warmup_steps
+
+
+def loop_on(
+    examples: Examples,
+    model: LanguageModel,
+    vocabulary: Vocabulary,
+    settings: Settings,
+    machine: Machine,
+) -> Loop:
+    steps = settings.training.max_steps or 1
+    schedule = Schedule(warmup_steps(settings.optimizer, steps))
+    loop = Loop(
+        model, Feed(examples, settings.training, 1), vocabulary, settings, machine, schedule, steps
+    )
+    accelerate(loop)
+    return loop
+
+
+class Generated(Examples):
+    """Rows that follow from their key, without end."""
+
+    tokens = 10**12
+
+    def __len__(self) -> int:
+        return 10**9
+
+    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+        return (training.seed * 10**7 + step + 1) * 10**4 + np.arange(training.batch_size)
+
+    def evaluation_keys(self) -> Keys:
+        return np.arange(128)
+
+
+class OneBatch(Generated):
+    """No token has two successors, so even a model without context can learn it."""
+
+    def __init__(self, vocab_size: int, seq_len: int, translates: bool) -> None:
+        self.seq_len, self.translates = seq_len, translates
+        self.row = np.resize(np.random.default_rng(0).permutation(vocab_size)[:17], seq_len + 1)
+
+    def collate(self, keys: Keys) -> Batch:
+        rows = np.tile(self.row, (len(keys), 1))
+        source = np.tile(np.arange(4, 11), (len(keys), 1)) if self.translates else None
+        return Batch.of(rows[:, :-1], rows[:, 1:], source)
+
+
+class Recall(Generated):
+    """Multi-query associative recall: pairs of a key and a value, then each key again in a new order.
+
+    Only the values of the second half are targets. A step's rows share one of `counts`.
+    """
+
+    def __init__(self, vocab_size: int, counts: list[int]) -> None:
+        self.half, self.counts, self.seq_len = vocab_size // 2, counts, 4 * max(counts)
+
+    def _pairs(self, keys: Keys) -> int:
+        return self.counts[int(keys[0]) // 10**4 % len(self.counts)]
+
+    def count_targets(self, keys: Keys) -> int:
+        return len(keys) * self._pairs(keys)
+
+    def collate(self, keys: Keys) -> Batch:
+        pairs, rows = self._pairs(keys), []
+        for key in keys:
+            generator = np.random.default_rng(int(key))
+            names = generator.permutation(self.half)[:pairs]
+            facts = np.stack([names, self.half + generator.integers(self.half, size=pairs)], axis=1)
+            rows.append(np.concatenate([facts, generator.permutation(facts)]).ravel())
+        inputs = np.stack(rows)
+        targets = np.full_like(inputs, IGNORE)
+        targets[:, 2 * pairs :: 2] = inputs[:, 2 * pairs + 1 :: 2]
+        return Batch.of(inputs, targets)

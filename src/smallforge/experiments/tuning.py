@@ -1,0 +1,204 @@
+"""A search over settings with Optuna, pruned by successive halving."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna.trial import FrozenTrial, Trial, TrialState
+
+from smallforge.config.layering import validate
+from smallforge.config.settings import Settings
+from smallforge.config.yaml_files import dump_yaml
+from smallforge.console import log, quietly
+from smallforge.errors import InputError, Interrupted, SmallforgeError, UnfitModel
+from smallforge.experiments.checks import refuse_leak
+from smallforge.experiments.search_space import Space
+from smallforge.files import write_json, write_text
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import read_rows
+from smallforge.runs.trust import Trust
+from smallforge.training import job
+from smallforge.training.job import Hooks
+
+RESULTS = "study.json"
+_MARKER = "study.started"
+
+
+class Tuning:
+    def __init__(
+        self, settings: Settings, space: Space, storage: str | None, name: str, trust_code: bool
+    ) -> None:
+        job.make_absolute(settings)
+        self.space, self.metric, self.trust_code = space, settings.evaluation.metric, trust_code
+        self.given = {k: v for k, v in settings.flat(given_only=True).items() if k != "output.dir"}
+        self.folder = Path(settings.output.dir or Path("runs", name)).expanduser().absolute()
+        if not (self.folder / _MARKER).exists():
+            RunFolder(self.folder).refuse_occupied()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with FileLock(self.folder / "study.guard"):
+            (self.folder / _MARKER).touch()
+            self.storage = _open_storage(storage or f"sqlite:///{self.folder / 'study.db'}")
+            self.study = optuna.create_study(
+                storage=self.storage,
+                study_name=name,
+                load_if_exists=True,
+                direction="minimize" if self.metric == "loss" else "maximize",
+                pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=2, reduction_factor=2),
+            )
+        self.seed = settings.training.seed
+        self._refuse_other_settings()
+
+    def _refuse_other_settings(self) -> None:
+        before = self.study.user_attrs.get("settings")
+        if before and self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED)):
+            if changed := [
+                k
+                for k in before | self.given
+                if before.get(k) != self.given.get(k) and k != "training.device"
+            ]:
+                raise InputError(
+                    f"This study began with another {changed[0]}. Choose another --output-dir or --study-name."
+                )
+        self.study.set_user_attr("settings", self.given)
+
+    def run(self, trials: int) -> dict[str, Any]:
+        for trial in self._abandoned():
+            self._attempt(trial)
+        while len(self._counted()) < trials:
+            # Seeded by the trial's number, so that neither a restart nor a second worker repeats one.
+            self.study.sampler = optuna.samplers.TPESampler(
+                seed=(self.seed * 9973 + len(self.study.trials)) % 2**32
+            )
+            with FileLock(self.folder / "study.guard"):
+                trial = self.study.ask(self.space)
+                held = self._lock_of(trial.number).acquire()
+            with held:
+                self._attempt(trial)
+        return self._sum_up()
+
+    def _counted(self) -> list[FrozenTrial]:
+        return [trial for trial in self.study.trials if "refused" not in trial.user_attrs]
+
+    def _lock_of(self, number: int) -> FileLock:
+        return FileLock(self.folder / f"trial-{number}.lock")
+
+    def _abandoned(self) -> Iterator[Trial]:
+        """Trials that are marked as running, and whose worker in this folder is gone."""
+        study_id = self.storage.get_study_id_from_name(self.study.study_name)
+        for frozen in self.study.get_trials(states=(TrialState.RUNNING,)):
+            if (
+                not RunFolder(self.folder / f"trial-{frozen.number}").holds_run
+                and not Path(self._lock_of(frozen.number).lock_file).exists()
+            ):
+                continue
+            try:
+                with FileLock(self.folder / "study.guard"):
+                    held = self._lock_of(frozen.number).acquire(timeout=0)
+            except Timeout:
+                continue
+            with held:
+                if self.study.trials[frozen.number].state == TrialState.RUNNING:
+                    yield Trial(
+                        self.study,
+                        self.storage.get_trial_id_from_study_id_trial_number(
+                            study_id, frozen.number
+                        ),
+                    )
+
+    def _attempt(self, trial: Trial) -> None:
+        folder = RunFolder(self.folder / f"trial-{trial.number}")
+        hooks = Hooks(
+            Trust(self.trust_code or ":" in self.given.get("model.name", "")),
+            time.monotonic(),
+            refuse_leak,
+            trial=trial,
+        )
+        value, state = None, TrialState.FAIL
+        try:
+            with quietly():
+                if folder.holds_run:
+                    job.resume(folder.path, {}, hooks)
+                else:
+                    job.start(
+                        validate(self.given | trial.params | {"output.dir": str(folder.path)}),
+                        hooks,
+                    )
+            scores = [
+                s
+                for row in read_rows(folder.log_file)
+                if (s := row.get(f"val_{self.metric}")) is not None
+            ]
+            value = (min if self.metric == "loss" else max)(scores, default=None)
+            state = TrialState.FAIL if value is None else TrialState.COMPLETE
+        except optuna.TrialPruned:
+            state = TrialState.PRUNED
+        except Interrupted as error:
+            raise Interrupted(
+                "Saved. The same command goes on with the study.", error.exit_status - 128
+            ) from None
+        except SmallforgeError as error:
+            # Other bad input would fail every trial alike.
+            if isinstance(error, InputError) and not isinstance(error, UnfitModel):
+                trial.set_user_attr("refused", True)
+                self.study.tell(trial, state=state)
+                raise
+            log.warning("Trial %d failed: %s", trial.number, error)
+        rows = read_rows(folder.log_file)
+        trial.set_user_attr("steps", rows[-1]["step"] if rows else 0)
+        self.study.tell(trial, value, state)
+        log.info(
+            "Trial %d: %s%s",
+            trial.number,
+            state.name.lower(),
+            "" if value is None else f", {value:.4f}",
+        )
+
+    def _sum_up(self) -> dict[str, Any]:
+        if not self.study.get_trials(states=(TrialState.COMPLETE,)):
+            raise SmallforgeError(
+                f"No trial finished. See the warnings above, and the logs in {self.folder}."
+            )
+        best, config = self.study.best_trial, self.folder / "best.yaml"
+        write_text(config, dump_yaml(self.given | best.params))
+        ran = self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED))
+        whole = max(trial.user_attrs["steps"] for trial in ran)
+        outcome = {
+            "output_dir": str(self.folder),
+            "metric": self.metric,
+            "best_trial": best.number,
+            "best_value": best.value,
+            "best_params": best.params,
+            "config": str(config),
+            "steps_saved": sum(
+                whole - t.user_attrs["steps"] for t in ran if t.state == TrialState.PRUNED
+            )
+            / (whole * len(ran)),
+            "settings": self.given,
+            "trials": [
+                {
+                    "number": t.number,
+                    "state": t.state.name.lower(),
+                    "value": t.value,
+                    "steps": t.user_attrs.get("steps"),
+                    "params": t.params,
+                }
+                for t in self._counted()
+            ],
+        }
+        write_json(self.folder / RESULTS, outcome)
+        return outcome
+
+
+def _open_storage(url: str) -> optuna.storages.BaseStorage:
+    from sqlalchemy.exc import SQLAlchemyError
+
+    try:
+        return optuna.storages.RDBStorage(url)
+    except (SQLAlchemyError, ImportError, ValueError) as error:
+        raise InputError(
+            f"The study's storage cannot be opened ({type(error).__name__}). Check --storage and its driver."
+        ) from None

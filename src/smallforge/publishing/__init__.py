@@ -1,0 +1,1 @@
+"""The report, export, the Hub and trackers."""

@@ -1,0 +1,122 @@
+"""The Python functions that examine models. Each takes the flags of its command as keywords."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from smallforge.api import PathLike, settings_of
+from smallforge.config.layering import resolve
+from smallforge.errors import InputError
+from smallforge.files import write_json
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+def check(
+    model: "PathLike | nn.Module", *, trust_code: bool = False, **options: Any
+) -> dict[str, dict[str, str]]:
+    """`status` and `detail` by check. A ready module needs `set={"data.vocab_size": N}`."""
+    from torch import nn
+
+    from smallforge.data.tokenizer import Tokenizer
+    from smallforge.data.vocabulary import Vocabulary
+    from smallforge.experiments.checks import run_checks
+    from smallforge.experiments.subject import Subject, open_subject
+    from smallforge.runs.assembly import build_plain
+
+    if isinstance(model, nn.Module):
+        settings = resolve(options)
+        if not settings.data.vocab_size:
+            raise InputError('Say how many tokens the module takes: set={"data.vocab_size": N}.')
+        ids = Vocabulary(Tokenizer.of_ids(settings.data.vocab_size))
+        subject = Subject(
+            lambda: build_plain(settings, ids, {}, copy.deepcopy(model).cpu()),
+            ids,
+            settings.training.seq_len,
+        )
+    else:
+        subject = open_subject(resolve(options | {"model": model}), trust_code)
+    findings = {name: finding._asdict() for name, finding in run_checks(subject).items()}
+    if isinstance(model, nn.Module):
+        findings["round_trip"] = {
+            "status": "skip",
+            "detail": "A ready module cannot be built anew.",
+        }
+    return findings
+
+
+def probe(
+    kind: str,
+    model: PathLike,
+    *,
+    trials: int = 16,
+    form: str = "text",
+    pairs: Sequence[int] = (4, 8, 16, 32),
+    trust_code: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """`needle`, `recall` or `length`. A run keeps the result, for its report."""
+    from smallforge.experiments import probes
+    from smallforge.experiments.subject import is_trained, open_subject
+    from smallforge.machine import Machine
+
+    if kind not in ("needle", "recall", "length") or trials < 2:
+        raise InputError("The probes are needle, recall and length, and --trials is 2 or more.")
+    settings = resolve(options | {"model": model})
+    if kind == "recall" and not is_trained(str(model)):
+        settings.data.fill(vocab_size=probes.RECALL_VOCABULARY)
+        settings.training.fill(seq_len=4 * max(pairs, default=1))
+        settings.model.fill(size=None if ":" in str(model) else "tiny")
+    subject = open_subject(settings, trust_code)
+    machine = Machine.pick(settings.training.device)
+    if kind == "needle":
+        result = probes.needle(subject, settings, machine, trials, form)
+    elif kind == "length":
+        result = probes.length(subject, settings, machine, trials)
+    else:
+        result = probes.recall(subject, settings, machine, list(pairs))
+    result = {"probe": kind, **result}
+    if subject.folder:
+        write_json(subject.folder.path / "probes" / f"{kind}.json", result)
+    return result
+
+
+def compare(
+    models: Sequence[str],
+    dataset: Any = None,
+    *,
+    seeds: int = 3,
+    lr_trials: int = 3,
+    trust_code: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Train each model with the same care, and judge it against the first."""
+    settings = settings_of(dataset, None, options)
+    from smallforge.experiments import comparison
+
+    return comparison.compare(
+        [str(model) for model in models], settings, seeds, lr_trials, trust_code
+    )
+
+
+def tune(
+    dataset: Any = None,
+    *,
+    trials: int = 20,
+    space: PathLike | None = None,
+    storage: str | None = None,
+    study_name: str = "study",
+    trust_code: bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """Search settings until the study has `trials` trials. Takes the options of `train`, and `base`."""
+    settings = settings_of(dataset, options.get("model"), options)
+    if trials < 1:
+        raise InputError("--trials must be 1 or more.")
+    from smallforge.experiments.search_space import default_space, read_space
+    from smallforge.experiments.tuning import Tuning
+
+    searched = read_space(Path(space)) if space else default_space(settings)
+    return Tuning(settings, searched, storage, study_name, trust_code).run(trials)
