@@ -126,7 +126,7 @@ def crash_after(step):
             if loop.state.step == step:
                 raise Crash
 
-    return Hooks(callbacks=lambda loop, folder: [Dying()])
+    return Hooks(callbacks=lambda settings: lambda loop, folder: [Dying()])
 
 
 def train_until_crash(step, **options):

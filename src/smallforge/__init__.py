@@ -7,6 +7,7 @@ from smallforge.errors import InputError, Interrupted, SmallforgeError
 
 if TYPE_CHECKING:
     from smallforge.api import finetune, load, prepare, resume, train
+    from smallforge.sharing import export, push, report
     from smallforge.studies import check, compare, probe, tune
 
 __version__ = "0.1.0"
@@ -16,10 +17,13 @@ __all__ = [
     "SmallforgeError",
     "check",
     "compare",
+    "export",
     "finetune",
     "load",
     "prepare",
     "probe",
+    "push",
+    "report",
     "resume",
     "train",
     "tune",
@@ -28,7 +32,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The functions are imported on first use, so that `--help` stays quick."""
-    if name not in __all__:
-        raise AttributeError(f"module 'smallforge' has no attribute {name!r}")
-    module = "studies" if name in ("check", "compare", "probe", "tune") else "api"
-    return getattr(import_module(f"smallforge.{module}"), name)
+    for module in ("api", "sharing", "studies") if name in __all__ else ():
+        if function := getattr(import_module(f"smallforge.{module}"), name, None):
+            return function
+    raise AttributeError(f"module 'smallforge' has no attribute {name!r}")

@@ -12,7 +12,8 @@ from smallforge.cache import as_spec
 from smallforge.config.layering import from_flags, parse_overrides, resolve
 from smallforge.config.settings import Settings
 from smallforge.errors import InputError
-from smallforge.files import replacing
+from smallforge.files import refuse_filled, replacing
+from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.trust import READY_MODULE, Trust
 from smallforge.training import job
 from smallforge.training.job import Hooks, Result
@@ -104,9 +105,7 @@ def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any
     """Write token files that `train` takes as its data set."""
     from smallforge.data.corpus import load_corpus
 
-    destination = Path(output_dir).expanduser()
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise InputError(f"{destination} is not an empty folder. Choose another --output-dir.")
+    destination = refuse_filled(Path(output_dir).expanduser())
     corpus = load_corpus(settings_of(dataset, None, options).data)
     if corpus.kind != "text" or corpus.folder is None:
         raise InputError(
@@ -136,7 +135,13 @@ def _hooks(
     epoch_callback: EpochCallback | None,
 ) -> Hooks:
     trust = Trust(trust_code, None if isinstance(model, str) else model)
-    return Hooks(trust, check=_refuse_leak, epoch_callback=epoch_callback, trial=trial)
+    return Hooks(
+        trust,
+        check=_refuse_leak,
+        callbacks=publishing_callbacks,
+        epoch_callback=epoch_callback,
+        trial=trial,
+    )
 
 
 def _refuse_leak(*arguments: Any) -> None:

@@ -9,11 +9,11 @@ from smallforge.cache import cache_path
 from smallforge.errors import InputError
 from smallforge.files import replacing
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def could_be_repository(name: str) -> bool:
-    return bool(_REPOSITORY.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+    return bool(REPOSITORY.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
 
 
 def fetch_file(repository: str, name: str) -> Path:

@@ -18,6 +18,7 @@ from smallforge.cli import (
     models,
     prepare,
     probe,
+    share,
     train,
     translate,
     tune,
@@ -41,6 +42,9 @@ for name, command in {
     "check": check.check,
     "compare": compare.compare,
     "tune": tune.tune,
+    "report": share.report,
+    "export": share.export,
+    "push": share.push,
     "prepare": prepare.prepare,
     "models": models.models,
 }.items():

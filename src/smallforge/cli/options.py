@@ -31,7 +31,9 @@ LENGTH = {"Length": "max_steps max_tokens epochs max_minutes patience"}
 STEP = {
     "Step": "batch_size batch_tokens seq_len grad_accum lr optimizer seed device bf16 fp16 compile carry_state"
 }
-OUTPUT = {"Output": "output_dir log_every eval_every save_every keep_last"}
+OUTPUT = {
+    "Output": "output_dir log_every eval_every save_every keep_last push hf_repo wandb tensorboard"
+}
 TRAINING = {"Model": "model size allow_leak"} | DATA | LENGTH | STEP | OUTPUT | LAYERS
 BASE = {"Base": "lora qlora partial reset_embeddings"}
 SAMPLING = {"Sampling": "max_new_tokens temperature top_k top_p sampling_seed"}

@@ -17,6 +17,7 @@ from smallforge.errors import InputError, Interrupted, SmallforgeError, UnfitMod
 from smallforge.experiments.checks import refuse_leak
 from smallforge.experiments.search_space import Space
 from smallforge.files import write_json, write_text
+from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
 from smallforge.runs.trust import Trust
@@ -115,6 +116,7 @@ class Tuning:
             Trust(self.trust_code or ":" in self.given.get("model.name", "")),
             time.monotonic(),
             refuse_leak,
+            publishing_callbacks,
             trial=trial,
         )
         value, state = None, TrialState.FAIL

@@ -33,6 +33,10 @@ class Attention(nn.Module):
         self.qkv = projection(config.width, 3 * config.width)
         self.decay = nn.Parameter(torch.full((config.heads,), 0.8))
 
+    def reach(self) -> Tensor:
+        """For each head, the distance over which attention fades by a factor of e."""
+        return 1 / self.decay.detach().abs().clamp(min=1e-6)
+
     def forward(self, x: Tensor, state: State | None) -> Tensor:
         q, k, v = split_heads(self.qkv(x), 3 * self.heads).chunk(3, dim=1)
         k, v = extend(state, "keys", k), extend(state, "values", v)

@@ -22,7 +22,9 @@ if TYPE_CHECKING:
     from smallforge.machine import Machine
     from smallforge.models.base import LanguageModel
     from smallforge.training.loop import Callback, Loop
+    from smallforge.training.setup import Ready
 
+MakeCallbacks = Callable[["Loop", RunFolder], list["Callback"]]
 _MAY_CHANGE = (
     "output.",
     "evaluation.every",
@@ -65,7 +67,8 @@ class Hooks:
     started: float = field(default_factory=time.monotonic)
     """When the time budget began."""
     check: "Callable[[LanguageModel, Settings, Vocabulary], None] | None" = None
-    callbacks: "Callable[[Loop, RunFolder], list[Callback]] | None" = None
+    callbacks: Callable[[Settings], MakeCallbacks] | None = None
+    """Sees the settings at the start, and makes its callbacks once there is a loop."""
     epoch_callback: Callable[[int, dict[str, list[Any]]], object] | None = None
     trial: Any = None
 
@@ -123,19 +126,20 @@ def _proceed(
             log.setLevel(logging.ERROR)
         folder, settings, resuming = machine.gather((folder, settings, resuming))[0]
         assert folder
+        make = hooks.callbacks(settings) if hooks.callbacks and machine.rank == 0 else None
         if resuming:
             trusted_settings(folder, settings, hooks.trust)
         if resuming and folder.record_file.is_file():
-            return _go_on(folder, settings, machine, hooks)
+            return running.run(_go_on(folder, settings, machine, hooks), folder, hooks, make)
         if hooks.epoch_callback:
             settings.evaluation.each_epoch = True
         ready = setup.begin(settings, folder, machine, hooks)
-        return running.run(ready, folder, hooks)
+        return running.run(ready, folder, hooks, make)
 
 
-def _go_on(folder: RunFolder, settings: Settings, machine: "Machine", hooks: Hooks) -> Result:
+def _go_on(folder: RunFolder, settings: Settings, machine: "Machine", hooks: Hooks) -> "Ready":
     from smallforge.runs.checkpoints import load_newest
-    from smallforge.training import running, setup
+    from smallforge.training import setup
 
     checkpoint = load_newest(folder) if machine.rank == 0 else None
     machine.gather(None)  # the first rank has set any damaged ones aside
@@ -153,7 +157,7 @@ def _go_on(folder: RunFolder, settings: Settings, machine: "Machine", hooks: Hoo
         folder.write_settings(settings)
     if ready.loop.done:
         log.info("%s has already finished.", folder.path)
-    return running.run(ready, folder, hooks)
+    return ready
 
 
 @contextmanager

@@ -50,6 +50,9 @@ class Callback:
     def on_end(self, loop: "Loop") -> None:
         """After the last step."""
 
+    def close(self) -> None:
+        """However the loop ended."""
+
 
 class Loop:
     def __init__(
@@ -95,12 +98,16 @@ class Loop:
         return steps > 0 and self.state.step % steps == 0
 
     def run(self, callbacks: Sequence[Callback]) -> None:
-        while not self.done:
-            self.row = self.train_step()
+        try:
+            while not self.done:
+                self.row = self.train_step()
+                for callback in callbacks:
+                    callback.on_step(self)
             for callback in callbacks:
-                callback.on_step(self)
-        for callback in callbacks:
-            callback.on_end(self)
+                callback.on_end(self)
+        finally:
+            for callback in callbacks:
+                callback.close()
 
     def train_step(self) -> Row:
         started, state = time.perf_counter(), self.state

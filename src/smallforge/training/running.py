@@ -11,13 +11,13 @@ from smallforge.runs.log import Row, history_of, read_rows, rewind
 from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.training import callbacks
 from smallforge.training.acceleration import accelerate
-from smallforge.training.job import Hooks, Result
+from smallforge.training.job import Hooks, MakeCallbacks, Result
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.setup import Ready
 from smallforge.training.snapshots import Saving, best_note, current_weights
 
 
-def run(ready: Ready, folder: RunFolder, hooks: Hooks) -> Result:
+def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | None) -> Result:
     loop, record = ready.loop, ready.record
     clock = (
         [callbacks.Clock(record["training_seconds"], loop.state.time_used)]
@@ -30,18 +30,11 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks) -> Result:
     _announce(loop, record, folder)
     accelerate(loop)
     saving = Saving(folder)
+    outside = (make(loop, folder) if make else []) + _hooked(hooks, rows)
     try:
         with saving.catching_signals(), progress("Training") as update:
-            before_saving = _measuring(ready, folder, rows)
-            loop.run(
-                [
-                    *clock,
-                    *before_saving,
-                    callbacks.Progress(update, loop),
-                    saving,
-                    *_hooked(loop, folder, hooks, rows),
-                ]
-            )
+            shown = callbacks.Progress(update, loop)
+            loop.run([*clock, *_measuring(ready, folder, rows), shown, saving, *outside])
     except OSError as error:
         if error.errno not in (
             errno.ENOSPC,
@@ -100,8 +93,8 @@ def _measuring(ready: Ready, folder: RunFolder, rows: list[Row]) -> list[Callbac
     ]
 
 
-def _hooked(loop: Loop, folder: RunFolder, hooks: Hooks, rows: list[Row]) -> list[Callback]:
-    found = hooks.callbacks(loop, folder) if hooks.callbacks and loop.machine.rank == 0 else []
+def _hooked(hooks: Hooks, rows: list[Row]) -> list[Callback]:
+    found: list[Callback] = []
     if hooks.epoch_callback:
         found.append(callbacks.EpochHook(hooks.epoch_callback, rows))
     if hooks.trial is not None:

@@ -1,0 +1,53 @@
+"""report, export and push."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from smallforge import sharing
+from smallforge.cli import output
+from smallforge.cli.options import Json, RunPath, TrustCode
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Runs, comparisons or studies.")
+    ],
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", help="By default RUN/report.html.")
+    ] = None,
+    json: Json = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Write one self-contained HTML page."""
+    with output.working():
+        written = sharing.report(*runs, output=file, trust_code=trust_code)
+    output.show({"report": str(written)}, json)
+
+
+def export(
+    run: RunPath,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="A PEFT adapter, and no merged model.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write a folder that transformers loads without smallforge."""
+    with output.working():
+        written = sharing.export(run, folder, adapter=adapter)
+    output.show({"output_dir": str(written)}, json)
+
+
+def push(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    hf_repo: Annotated[
+        str | None, typer.Option(help="OWNER/NAME; by default the run's own.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Upload a run to the Hub, with a model card. A new repository is private."""
+    with output.working():
+        repository = sharing.push(run, hf_repo)
+    output.show({"hf_repo": repository}, json)

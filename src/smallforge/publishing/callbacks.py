@@ -1,0 +1,27 @@
+"""The trackers and uploads that a run's settings ask for."""
+
+from typing import TYPE_CHECKING
+
+from smallforge.config.settings import Settings
+from smallforge.runs.folder import RunFolder
+from smallforge.training.job import MakeCallbacks
+
+if TYPE_CHECKING:
+    from smallforge.training.loop import Callback, Loop
+
+
+def publishing_callbacks(settings: Settings) -> MakeCallbacks:
+    """A missing token or extra is refused here, before any data is read."""
+    from smallforge.publishing.trackers import chosen_trackers
+
+    trackers, destination = chosen_trackers(settings), None
+    if settings.output.push:
+        from smallforge.publishing.hub import Destination, Uploads
+
+        destination = Destination(settings.output.hf_repo)
+
+    def make(loop: "Loop", folder: RunFolder) -> list["Callback"]:
+        made: list[Callback] = [tracker(loop, folder) for tracker in trackers]
+        return [*made, Uploads(folder, destination)] if destination else made
+
+    return make

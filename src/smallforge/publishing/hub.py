@@ -1,0 +1,109 @@
+"""Uploading a run to the Hugging Face Hub."""
+
+import os
+import shutil
+import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+
+from smallforge.console import log
+from smallforge.errors import InputError, SmallforgeError
+from smallforge.files import PARTIAL, remove
+from smallforge.publishing.card import model_card
+from smallforge.remote import REPOSITORY
+from smallforge.runs.checkpoints import list_checkpoints
+from smallforge.runs.folder import RunFolder
+from smallforge.training.loop import Callback, Loop
+
+_UPLOADED = (
+    "settings.yaml",
+    "run.json",
+    "tokenizer*.json",
+    "target/*.json",
+    "model.py",
+    "*/model.safetensors",
+    "probes/*.json",
+)
+
+
+class Destination:
+    def __init__(self, repository: str | None) -> None:
+        if not repository or not REPOSITORY.fullmatch(repository):
+            raise InputError("Name the repository to push to: --hf-repo OWNER/NAME.")
+        self.repository, self._token = repository, get_token() or _kaggle_secret()
+        if not self._token:
+            raise InputError(
+                f"Pushing to {repository} needs a token. Set HF_TOKEN, run `hf auth login`, or add "
+                "the Kaggle secret HF_TOKEN. To train without pushing: --set output.push=false."
+            )
+
+    def upload(self, staged: Path) -> None:
+        """Send a folder that `stage` made, and remove it."""
+        api = HfApi(token=self._token)
+        try:
+            api.create_repo(self.repository, private=True, exist_ok=True)
+            api.upload_folder(
+                repo_id=self.repository,
+                folder_path=staged,
+                delete_patterns="checkpoints/*",
+                commit_message="Upload from smallforge",
+            )
+        except Exception as error:  # the client has a dozen unrelated ways to fail
+            cause = str(error).strip().partition("\n")[0].replace(self._token or "", "...")
+            raise SmallforgeError(f"The upload to {self.repository} failed: {cause}") from None
+        finally:
+            remove(staged)
+
+
+def _kaggle_secret() -> str | None:
+    try:
+        from kaggle_secrets import UserSecretsClient
+
+        return str(UserSecretsClient().get_secret("HF_TOKEN"))
+    except Exception:  # this is not Kaggle, or the notebook has no such secret
+        return None
+
+
+def stage(folder: RunFolder) -> Path:
+    """The run as it is now, with its newest checkpoint. Links keep files that training replaces."""
+    staged = folder.path / f"{PARTIAL}{uuid.uuid4().hex}"
+    files = [file for pattern in _UPLOADED for file in folder.path.glob(pattern)]
+    files += [file for newest in list_checkpoints(folder)[-1:] for file in newest.iterdir()]
+    for file in files:
+        (copy := staged / file.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(file, copy)
+        except OSError:  # a file system without links, such as a mounted drive
+            shutil.copyfile(file, copy)
+    shutil.copyfile(folder.log_file, staged / folder.log_file.name)
+    (staged / "README.md").write_text(model_card(folder), encoding="utf-8")
+    return staged
+
+
+class Uploads(Callback):
+    """Sends each new best and each epoch's weights while training goes on, and the final model."""
+
+    def __init__(self, folder: RunFolder, destination: Destination) -> None:
+        self.folder, self.destination = folder, destination
+        self.worker = ThreadPoolExecutor(1)
+        self.sending: Future[None] | None = None
+        self.due = False
+
+    def on_step(self, loop: Loop) -> None:
+        self.due |= bool(loop.row.get("best")) or (
+            loop.settings.output.save_epochs and loop.epoch_ended
+        )
+        if self.due and not loop.done and (self.sending is None or self.sending.done()):
+            self.sending, self.due = self.worker.submit(self._send, stage(self.folder)), False
+
+    def on_end(self, loop: Loop) -> None:
+        self.worker.shutdown()
+        self._send(stage(self.folder))
+
+    def _send(self, staged: Path) -> None:
+        try:
+            self.destination.upload(staged)
+        except SmallforgeError as error:
+            log.warning("%s The run is safe on disk, and `smallforge push` tries again.", error)

@@ -1,0 +1,137 @@
+"""A smallforge architecture as a `transformers` model.
+
+Export copies this file beside the architecture's own source, and names the architecture in the
+import below. It imports nothing from smallforge's trainer.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
+
+from ..layers.cache import Cache
+from ..models.gpt import GPT as Architecture
+
+
+class SmallforgeConfig(PreTrainedConfig):
+    model_type = "smallforge"
+
+    def __init__(self, shape: dict[str, Any] | None = None, **others: Any) -> None:
+        self.shape = shape or {}
+        super().__init__(**others)
+
+
+class _Base(PreTrainedModel, GenerationMixin):
+    config_class = SmallforgeConfig
+
+    def __init__(self, config: SmallforgeConfig) -> None:
+        super().__init__(config)
+        self.inner: Any = Architecture(Architecture.Config(**config.shape))  # type: ignore[arg-type]
+        self.post_init()
+
+    def _init_weights(self, module: Any) -> None:
+        """The architecture has set its own."""
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+
+@dataclass
+class _Past:
+    cache: Cache
+    seen: int
+    """How many of the ids have been read. The cache may hold only the last of them."""
+
+
+class SmallforgeForCausalLM(_Base):
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        past_key_values: Any = None,
+        decoding: bool = False,
+        **_: Any,
+    ) -> CausalLMOutputWithPast:
+        past: Any = None
+        if attention_mask is not None and not attention_mask[:, 0].all():
+            # Padding on the left is turned round to the right, where nothing sees it.
+            shifts = attention_mask.int().argmax(dim=1).tolist()
+            logits = self.inner(
+                torch.stack([row.roll(-n) for row, n in zip(input_ids, shifts, strict=True)])
+            ).logits
+            logits = torch.stack([row.roll(n, 0) for row, n in zip(logits, shifts, strict=True)])
+        elif decoding:
+            logits, past = self._decode(input_ids, past_key_values)
+        else:
+            logits = self.inner(input_ids).logits
+        loss: Any = (
+            None if labels is None else F.cross_entropy(logits[:, :-1].float().mT, labels[:, 1:])
+        )
+        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
+
+    def _decode(self, ids: Tensor, past: _Past | None) -> tuple[Tensor, _Past]:
+        window = self.inner.window
+        if past is None:
+            cache, unread = Cache(), ids[:, -window:] if window else ids
+        elif window and past.cache.length >= window:
+            cache, unread = Cache(), ids[:, -max(window * 3 // 4, 1) :]
+        else:
+            cache, unread = past.cache, ids[:, past.seen :]
+        return self.inner(unread, cache).logits, _Past(cache, ids.shape[1])
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:  # type: ignore[override]
+        kept = {name: given.get(name) for name in ("attention_mask", "past_key_values")}
+        return {"input_ids": input_ids, "decoding": True, **kept}
+
+    def _reorder_cache(self, past: _Past, rows: Tensor) -> _Past:
+        past.cache.keep_rows(rows)
+        return past
+
+
+class _Encoder(torch.nn.Module):
+    main_input_name = "input_ids"
+
+    def __init__(self, inner: Any) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids: Tensor, **_: Any) -> BaseModelOutput:
+        return BaseModelOutput(last_hidden_state=self.inner.read(input_ids).source["states"])
+
+
+class SmallforgeForSeq2SeqLM(_Base):
+    def get_encoder(self, modality: str | None = None) -> _Encoder:
+        return _Encoder(self.inner)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        encoder_outputs: Any = None,
+        labels: Tensor | None = None,
+        **_: Any,
+    ) -> Seq2SeqLMOutput:
+        if decoder_input_ids is None and labels is not None:
+            decoder_input_ids = F.pad(
+                labels[:, :-1].clamp(min=0), (1, 0), value=self.config.decoder_start_token_id
+            )
+        if encoder_outputs is None:
+            cache = self.inner.read(input_ids)
+        else:
+            cache, states = Cache(), encoder_outputs[0]
+            real = states.new_ones(states.shape[:2]) if attention_mask is None else attention_mask
+            cache.source = {"states": states, "real": real.bool()[:, None, None, :]}
+        logits = self.inner.head(self.inner.features(decoder_input_ids, cache).states)
+        loss: Any = None if labels is None else F.cross_entropy(logits.float().mT, labels)
+        return Seq2SeqLMOutput(loss=loss, logits=logits)
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:  # type: ignore[override]
+        kept = {name: given.get(name) for name in ("attention_mask", "encoder_outputs")}
+        return {"decoder_input_ids": input_ids, **kept}

@@ -1,0 +1,217 @@
+"""One self-contained page for runs, comparisons and studies."""
+
+import json
+import math
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from smallforge.config.yaml_files import dump_yaml
+from smallforge.errors import InputError
+from smallforge.files import read_json
+from smallforge.inference.chat import Chat
+from smallforge.inference.sampling import Sampling, complete
+from smallforge.publishing import plots, tables
+from smallforge.publishing.tables import Table
+from smallforge.runs.assembly import Loaded, open_run
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import Row, read_rows
+from smallforge.runs.trust import Trust
+
+_MOST_POINTS = 400
+_CURVES = {
+    "val_loss": ("Validation loss", "nats a token"),
+    "loss": ("Training loss", "nats a token"),
+    "val_bleu": ("Validation BLEU", "BLEU"),
+    "val_chrf": ("Validation chrF", "chrF"),
+    "lr": ("Learning rate", "rate"),
+    "grad_norm": ("Gradient norm", "norm"),
+    "C": ("C: coherence of hidden states", "(mean cosine + 1) / 2"),
+    "H": ("H: entropy of predictions", "nats"),
+    "R": ("R: spread of the top probability", "deviation / mean"),
+}
+
+
+@dataclass
+class Section:
+    title: str
+    tables: list[Table] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    texts: dict[str, str] = field(default_factory=dict)
+    settings: str = ""
+
+
+def render(paths: list[Path], trust_code: bool) -> str:
+    sections, runs = [], []
+    for path in paths:
+        if (path / "comparison.json").is_file():
+            sections.append(_comparison(path))
+        elif (path / "study.json").is_file():
+            sections.append(_study(path))
+        else:
+            runs.append(RunFolder.existing(path))
+    if runs:
+        logs = {str(run.path): read_rows(run.log_file) for run in runs}
+        sections.append(Section("Training", [_summary(runs, logs)], _curves(logs)))
+        sections += [_run(run, logs[str(run.path)], trust_code) for run in runs]
+    environment = Environment(loader=PackageLoader("smallforge.publishing", ""), autoescape=True)
+    title = ", ".join(path.absolute().name for path in paths)
+    return environment.get_template("report.html").render(
+        title=title, sections=sections, svg=plots.as_svg
+    )
+
+
+def _points(rows: list[Row], key: str) -> tuple[list[Any], list[Any]]:
+    found = [row for row in rows if isinstance(row.get(key), int | float)]
+    found = found[::-1][:: math.ceil(len(found) / _MOST_POINTS) or 1][::-1]
+    return [row["step"] for row in found], [row[key] for row in found]
+
+
+def _curves(logs: dict[str, list[Row]], keys: tuple[str, ...] = tuple(_CURVES)) -> list[Figure]:
+    figures = []
+    for key in keys:
+        series = {name: _points(rows, key) for name, rows in logs.items()}
+        if any(steps for steps, _ in series.values()):
+            figures.append(plots.lines(_CURVES[key][0], "step", _CURVES[key][1], series))
+    return figures
+
+
+def _summary(runs: list[RunFolder], logs: dict[str, list[Row]]) -> Table:
+    rows = [["run", "model", "parameters", "steps", "best loss", "bits a byte", "tokens/s"]]
+    for run in runs:
+        log = logs[str(run.path)]
+        if not log:
+            raise InputError(f"{run.path} has logged nothing yet. Run: {run.resume_command}")
+        best = min(
+            (row for row in log if row.get("val_loss") is not None),
+            key=lambda row: row["val_loss"],
+            default={},
+        )
+        scores = (
+            f"{best[key]:.4f}" if best.get(key) is not None else "-"
+            for key in ("val_loss", "val_bpb")
+        )
+        name, speed = (
+            run.read_settings().model.name.rpartition(":")[2],
+            log[-1]["tokens"] / log[-1]["train_seconds"],
+        )
+        rows.append(
+            [
+                str(run.path),
+                name,
+                f"{run.read_record()['parameters']:,}",
+                f"{log[-1]['step']:,}",
+                *scores,
+                f"{speed:,.0f}",
+            ]
+        )
+    return rows, []
+
+
+def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
+    section = Section(str(folder.path), settings=dump_yaml(folder.read_settings().flat()))
+    for prefix, title in {
+        "val_exit_rate_": "Share of tokens that exit",
+        "anchor_norm_": "Anchor norms",
+    }.items():
+        keys = dict.fromkeys(key for row in rows for key in row if key.startswith(prefix))
+        if series := {f"layer {key.removeprefix(prefix)}": _points(rows, key) for key in keys}:
+            section.figures.append(plots.lines(title, "step", "", series))
+    for file in sorted(folder.path.glob("probes/*.json")):
+        section.figures.append(plots.probe_figure(result := read_json(file)))
+        section.tables.append(tables.of_probe(result))
+    try:
+        loaded = open_run(folder.path, torch.device("cpu"), Trust(trust_code))
+    except InputError as error:
+        section.texts["No sample"] = str(error)
+    else:
+        section.figures += _reach(loaded)
+        if not loaded.model.translates:
+            section.texts["Sample"] = _sample(loaded)
+    config = shlex.quote(str(folder.settings_file))
+    section.texts["To repeat it"] = f"smallforge train --config {config} --output-dir NEW_FOLDER"
+    return section
+
+
+def _reach(loaded: Loaded) -> list[Figure]:
+    """For layers that offer `reach()`: how far back each head sees."""
+    found = [m.reach().tolist() for m in loaded.model.modules() if hasattr(m, "reach")]  # type: ignore[operator]
+    if not found:
+        return []
+    heads, layers = ([str(n) for n in range(size)] for size in (len(found[0]), len(found)))
+    top = min(max(map(max, found)), loaded.settings.training.seq_len)
+    return [
+        plots.heat_map(
+            "Tokens until attention fades by e", "head", "layer", heads, layers, found, top
+        )
+    ]
+
+
+def _sample(loaded: Loaded) -> str:
+    tokenizer, sampling = loaded.vocabulary.tokenizer, Sampling(max_new_tokens=200, seed=0)
+    if loaded.record["kind"] == "conversations":
+        question = "".join(
+            c
+            for c in "What is a good way to learn?"
+            if tokenizer.kind != "char" or not tokenizer.unseen(c)
+        )
+        return f"{question}\n\n{Chat(loaded.model, tokenizer, loaded.settings.training.seq_len).ask(question, sampling).text}"
+    return complete(loaded.model, tokenizer, [tokenizer.eos_id or 0], sampling, []).text
+
+
+def _command(words: list[str], settings: dict[str, Any]) -> str:
+    spelled = (
+        f"{key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in settings.items()
+    )
+    return shlex.join(
+        ["smallforge", *words, *(part for each in spelled for part in ("--set", each))]
+    )
+
+
+def _comparison(path: Path) -> Section:
+    outcome = read_json(path / "comparison.json")
+    firsts = (
+        sorted(path.glob(f"entrant-{n + 1}/seed-*/training_log.jsonl"))[:1]
+        for n in range(len(outcome["results"]))
+    )
+    logs = {
+        f"{n + 1}. {outcome['models'][n]}": read_rows(found[0])
+        for n, found in enumerate(firsts)
+        if found
+    }
+    words = [
+        "compare",
+        *outcome["models"],
+        "--seeds",
+        str(outcome["seeds"]),
+        "--lr-trials",
+        str(outcome["lr_trials"]),
+    ]
+    figures = [plots.intervals(outcome["results"]), *_curves(logs, ("loss",))]
+    return Section(
+        "Comparison",
+        [tables.of_comparison(outcome)],
+        figures,
+        {"To repeat it": _command(words, outcome["settings"])},
+    )
+
+
+def _study(path: Path) -> Section:
+    outcome = read_json(path / "study.json")
+    numbers = [int(trial["number"]) for trial in outcome["trials"]]
+    ranked = sorted(numbers, key=lambda number: number != outcome["best_trial"])[:12]
+    logs = {f"trial {n}": read_rows(path / f"trial-{n}" / "training_log.jsonl") for n in ranked}
+    command = _command(["tune", "--trials", str(len(numbers))], outcome["settings"])
+    return Section(
+        "Study",
+        [tables.of_study(outcome)],
+        _curves(logs, (f"val_{outcome['metric']}",)),
+        {"To repeat it": command},
+        dump_yaml(outcome["best_params"]),
+    )

@@ -1,0 +1,49 @@
+"""The Python functions that show a run or hand it on."""
+
+from pathlib import Path
+
+from smallforge import remote
+from smallforge.api import PathLike
+from smallforge.errors import InputError
+from smallforge.files import refuse_filled, replacing, write_text
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.trust import Trust
+
+
+def report(*runs: PathLike, output: PathLike | None = None, trust_code: bool = False) -> Path:
+    """Write one HTML page for runs, comparisons or studies. By default it goes into the first."""
+    from smallforge.publishing.report import render
+
+    if not runs:
+        raise InputError("Name a run, a comparison or a study.")
+    paths = [Path(run).expanduser() for run in runs]
+    file = Path(output).expanduser() if output else paths[0] / "report.html"
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{file} should end in .html.")
+    write_text(file, render(paths, trust_code))
+    return file
+
+
+def export(run: PathLike, folder: PathLike, *, adapter: bool = False) -> Path:
+    """Write a run's best weights as a `transformers` model, or with `adapter` as a PEFT adapter."""
+    import torch
+
+    from smallforge.publishing.export import write_export
+    from smallforge.runs.assembly import open_run
+
+    destination = refuse_filled(Path(folder).expanduser())
+    loaded = open_run(remote.local_run(run), torch.device("cpu"), Trust())
+    with replacing(destination.absolute()) as partial:
+        write_export(loaded, partial, adapter=adapter)
+    return destination
+
+
+def push(run: PathLike, hf_repo: str | None = None) -> str:
+    """Upload a run. A repository that does not exist yet is made private."""
+    from smallforge.publishing.hub import Destination, stage
+
+    folder = RunFolder.existing(run)
+    folder.read_record()
+    destination = Destination(hf_repo or folder.read_settings().output.hf_repo)
+    destination.upload(stage(folder))
+    return destination.repository
