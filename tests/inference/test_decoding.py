@@ -96,8 +96,8 @@ def test_a_long_line_is_translated_in_parts_with_a_warning(translator, cli):
     outcome = cli("translate", translator, input="in.txt")
     assert outcome.out.split("\n")[:2] == ["ein Hund", ""]
     assert outcome.out.count("\n") == 3
-    assert len(outcome.out.split()) > 16
-    assert "Line 3 is longer" in outcome.err
+    assert "Line 3 is longer than 12 tokens, and is translated in 4 parts" in outcome.err
+    assert len(outcome.out.split("\n")[2].split()) >= 4
 
 
 def test_a_tokenizer_per_language_and_the_best_by_chrf(sentence_pairs):

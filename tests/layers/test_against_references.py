@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from smallforge.layers.cross_entropy import linear_cross_entropy
+from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
 from smallforge.layers.matrix_memory import chunked_memory, recurrent_memory
 from smallforge.layers.rotary import rotary_frequencies, rotate, rotation
@@ -96,3 +97,10 @@ def test_rotary_scores_depend_on_distance_alone(start):
         rtol=0,
     )
     assert not torch.allclose(rotate(q, here) @ rotate(k, here).T, q @ k.T, atol=1e-2)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    found = Dropout(0.3)(torch.ones(50_001, 4))
+    assert (found == 0).float().mean(dim=0).tolist() == pytest.approx([0.3] * 4, abs=0.01)
+    assert found.max().item() == pytest.approx(1 / 0.7, abs=1e-4)

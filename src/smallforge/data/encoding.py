@@ -102,7 +102,6 @@ def write_tokens(
                 "The byte and bpe tokenizers know every character."
             )
     vocabulary.save(folder)
-    digest.update(vocabulary.fingerprint.encode())
     meta |= {"vocab_size": vocabulary.size, "fingerprint": digest.hexdigest(), "notes": notes}
     write_json(folder / META, meta)
 

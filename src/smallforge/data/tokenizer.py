@@ -131,7 +131,9 @@ class Tokenizer:
 
     @property
     def fingerprint(self) -> str:
-        return xxhash.xxh64_hexdigest((self.backend.to_str() + json.dumps(self.config)).encode())
+        return xxhash.xxh64_hexdigest(
+            (self.backend.to_str() + json.dumps(self.config, sort_keys=True)).encode()
+        )
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, without special tokens."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, state_of
+from ..layers.dropout import Dropout
 from ..layers.feedforward import SwiGLU, projection
 from ..layers.matrix_memory import chunked_memory
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
@@ -69,7 +70,7 @@ class Block(nn.Module):
         self.mixer = Mixer(config)
         self.feed_forward_norm = nn.RMSNorm(config.width, eps=1e-6)
         self.feed_forward = SwiGLU(config.width, config.feed_forward)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
         x = x + self.dropout(self.mixer(self.mixer_norm(x), turn, state))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import causal_attention, merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of, with_history
+from ..layers.dropout import Dropout
 from ..layers.feedforward import SquaredReLU, projection
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
 from .base import Decoder, Features, ModelConfig, Sizes, final_gain
@@ -59,7 +60,7 @@ class Block(nn.Module):
         super().__init__()
         self.attention = Attention(config)
         self.feed_forward = SquaredReLU(config.width, config.feed_forward)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
         x = x + self.dropout(self.attention(normalise(x), turn, state))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import causal_attention, merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of
+from ..layers.dropout import Dropout
 from ..layers.feedforward import SwiGLU, projection
 from ..layers.rotary import rotary_frequencies, rotate, rotation
 from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
@@ -64,7 +65,7 @@ class Residual(nn.Module):
     def __init__(self, config: LumiaConfig) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.full((config.width,), 0.2)) if config.vcr else None
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, branch: Tensor) -> Tensor:
         if self.gain is not None:

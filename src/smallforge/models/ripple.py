@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of
+from ..layers.dropout import Dropout
 from ..layers.fading_attention import fading_attention
 from ..layers.feedforward import SwiGLU, projection
 from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
@@ -50,7 +51,7 @@ class Block(nn.Module):
         self.attention = Attention(config)
         self.feed_forward_norm = nn.LayerNorm(config.width)
         self.feed_forward = SwiGLU(config.width, config.width * 4 // 3)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(self, x: Tensor, state: State | None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), state))

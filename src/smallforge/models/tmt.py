@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import attention, merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of
+from ..layers.dropout import Dropout
 from ..layers.feedforward import projection
 from ..layers.rotary import rotary_frequencies, rotate, rotation
 from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
@@ -177,7 +178,7 @@ class Block(nn.Module):
         self.anchors = Anchors(config) if config.memory_anchors else None
         self.feed_forward_norm = nn.LayerNorm(config.width, bias=False)
         self.feed_forward = Streams(config)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(
         self, x: Tensor, active: Active, counted: Tensor | None, state: State | None

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import attention, causal_attention, merge_heads, split_heads
 from ..layers.cache import Cache, State, advance, extend
+from ..layers.dropout import Dropout
 from ..layers.embedding import InputLayer
 from ..layers.feedforward import SquaredReLU, projection
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
@@ -79,7 +80,7 @@ class Block(nn.Module):
         self.cross = CrossAttention(config) if decodes else None
         self.feed_forward_norm = nn.LayerNorm(config.width, bias=False)
         self.feed_forward = SquaredReLU(config.width, config.feed_forward)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def forward(
         self, x: Tensor, turn: Rotation, source: State, index: int, state: State | None
@@ -110,7 +111,7 @@ class Translator(Decoder):
             Block(config, decodes=True) for _ in range(config.decoder_layers)
         )
         self.norm = final_gain(nn.LayerNorm(config.width, bias=False), config)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
 
     def _turn(self, ids: Tensor, start: int) -> Rotation:
         # Sentences are short, so a small base spends the dimensions on near positions.

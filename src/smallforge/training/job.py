@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from smallforge.config.layering import LIMITS, Flat
 from smallforge.config.settings import Settings
 from smallforge.console import log
-from smallforge.errors import InputError, Interrupted
+from smallforge.errors import InputError, Interrupted, SmallforgeError
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.trust import Trust, trusted_settings
 
@@ -94,7 +94,7 @@ def start(settings: Settings, hooks: Hooks) -> Result:
         folder.write_settings(settings, given_only=True)
         try:
             return _proceed(folder, settings, hooks)
-        except Exception as error:
+        except SmallforgeError as error:
             if not isinstance(error, Interrupted) and not _has_trained(folder):
                 folder.discard(keep_folder=existed)
             raise

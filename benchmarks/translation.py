@@ -1,0 +1,134 @@
+"""Translation quality for a time budget, and what bucketing and batched search buy.
+
+    python benchmarks/translation.py MULTI30K_FOLDER --minutes 20 --output-dir RUN
+
+A RUN that exists is measured as it is.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import sacrebleu
+import torch
+import torch.nn.functional as F
+from harness import say, smallforge
+
+import smallforge as library
+from smallforge.data.batches import IGNORE, Batch, Feed
+from smallforge.data.corpus import load_corpus
+from smallforge.data.examples import examples_of
+from smallforge.data.sequences import Sequences
+from smallforge.inference.beam import barred_tokens, length_limit
+from smallforge.machine import Machine
+from smallforge.training.loop import Loop
+from smallforge.training.schedule import Schedule
+
+
+@torch.inference_mode()
+def plain_beam_search(run, line: str, beam: int) -> str:
+    """One sentence, and the whole model run anew for every word."""
+    tokenizer, end = run.tokenizer, run.tokenizer.eos_id
+    source = torch.tensor([[*tokenizer.encode(line), end]])
+    live, ended = [(0.0, [tokenizer.special_id("bos_token")])], []
+    limit = length_limit(source.shape[1], run.settings.training.seq_len)
+    while live and len(ended) < beam:
+        length, prefixes = len(live[0][1]), torch.tensor([ids for _, ids in live])
+        log_p = run.model(source.expand(len(live), -1), prefixes).logits[:, -1].log_softmax(-1)
+        log_p[:, barred_tokens(run.vocabulary, log_p.shape[1])] = -torch.inf
+        scores, places = (log_p + torch.tensor([[s] for s, _ in live])).flatten().topk(2 * beam)
+        before, live = live, []
+        for rank, (score, place) in enumerate(zip(scores.tolist(), places.tolist(), strict=True)):
+            parent, word = divmod(place, log_p.shape[1])
+            ids = [*before[parent][1], word]
+            if word == end or length == limit:
+                ended += [(score / length, ids)] if rank < beam else []
+            elif len(live) < beam:
+                live.append((score, ids))
+    return tokenizer.decode(max(ended)[1]).strip()
+
+
+def race_search(run, lines: list[str]) -> None:
+    started = time.perf_counter()
+    ours = run.translate(lines, beam=5)
+    middle = time.perf_counter()
+    plain = [plain_beam_search(run, line, 5) for line in lines]
+    ratio = (time.perf_counter() - middle) / (middle - started)
+    say(search_speedup=ratio, same=sum(map(str.__eq__, ours, plain)), lines=len(lines))
+
+
+class PaddedTo128(Sequences):
+    def collate(self, keys: np.ndarray) -> Batch:
+        batch = super().collate(keys)
+        parts = ((batch.inputs, self.pad_id), (batch.targets, IGNORE), (batch.source, self.pad_id))
+        inputs, targets, source = (F.pad(x, (0, 128 - x.shape[1]), value=v) for x, v in parts)
+        return Batch(inputs, targets, torch.arange(targets.numel()), source)
+
+
+class PaddedLoss(torch.nn.Module):
+    """As a plain script has it: logits at every position, and the padding ignored by the loss."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch, *_: object) -> tuple:
+        logits = self.model(batch.source, batch.inputs).logits.float().flatten(0, 1)
+        loss = F.cross_entropy(
+            logits, batch.targets.flatten(), reduction="sum", label_smoothing=0.1
+        )
+        return loss, {"loss": loss.detach()}, {}
+
+
+def race_batching(run) -> None:
+    settings, speeds = run.settings, {}
+    settings.training.max_steps = 10**6
+    corpus = load_corpus(settings.data, run.vocabulary)
+    bucketed = examples_of(corpus, "train", settings.data, 128)
+    padded = PaddedTo128(corpus.train, 128, run.vocabulary.pad_id, None)
+    for name, examples, steps in (("bucketed", bucketed, 60), ("padded", padded, 8)):
+        feed, machine = Feed(examples, settings.training, 1), Machine.pick("cpu", "fp32")
+        loop = Loop(run.model, feed, run.vocabulary, settings, machine, Schedule(0), steps)
+        if name == "padded":
+            loop.objective = PaddedLoss(run.model)
+        loop.train_step()
+        loop.state.unlogged = {}
+        for _ in range(steps):
+            loop.train_step()
+        speeds[name] = loop.state.unlogged["rows"] / loop.state.unlogged["seconds"]
+    say(**speeds, batching_speedup=speeds["bucketed"] / speeds["padded"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--output-dir", type=Path, required=True)
+    args = parser.parse_args()
+    if not args.output_dir.exists():
+        flags = ["--dataset", args.folder / "train", "--val-dataset", args.folder / "val"]
+        flags += ["--source-lang", "en", "--target-lang", "de", "--max-minutes", args.minutes]
+        trained = smallforge(
+            "train", "--model", "translator", *flags, "--output-dir", args.output_dir
+        )
+        say(seconds=trained.seconds, **trained.result)
+    run = library.load(args.output_dir)
+    for split in ("val", "test2016"):
+        files = (args.folder / f"{split}.{language}" for language in ("en", "de"))
+        lines, references = (file.read_text(encoding="utf-8").splitlines() for file in files)
+        found = run.translate(lines, beam=5)
+        cased = sacrebleu.corpus_bleu(found, [references]).score
+        lower = sacrebleu.corpus_bleu(found, [references], lowercase=True).score
+        say(
+            split=split,
+            bleu=cased,
+            lower_cased=lower,
+            chrf=sacrebleu.corpus_chrf(found, [references]).score,
+        )
+    race_search(run, lines[:256])
+    race_batching(run)
+
+
+if __name__ == "__main__":
+    main()
