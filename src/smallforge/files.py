@@ -26,12 +26,13 @@ ENCODING_ADVICE = (
 def open_text(
     path: Path | None, encoding: str = "utf-8", newline: str | None = None
 ) -> Iterator[TextIO]:
-    """Open a text file, gzipped or not, or standard input. Failing to read it is an `InputError`."""
+    """Open a text file, gzipped or not, or standard input. Failing to read it is an
+    `InputError`."""
     try:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     except LookupError:
         raise InputError(f"There is no encoding {encoding!r}. {ENCODING_ADVICE}") from None
-    opener = gzip.open if path and path.suffix.lower() == ".gz" else open
+    opener: Any = gzip.open if path and path.suffix.lower() == ".gz" else open
     try:
         with opener(path or os.dup(0), "rt", encoding=codec, newline=newline) as file:
             yield file
@@ -68,9 +69,9 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for written in (*(partial.iterdir() if partial.is_dir() else ()), partial):
-            _flush(written)
+            flush(written)
         partial.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
     finally:
         remove(partial)
 
@@ -97,7 +98,7 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -120,7 +120,7 @@ def pick_device(name: str) -> torch.device:
 
 def has_native_bf16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Elsewhere it is far slower than float32."""
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # new in torch 2.12
+    abilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
 
 

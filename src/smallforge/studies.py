@@ -111,7 +111,8 @@ def tune(
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Search settings until the study has `trials` trials. Takes the options of `train`, and `base`."""
+    """Search settings until the study has `trials` trials. Takes the options of `train`, and
+    `base`."""
     settings = settings_of(dataset, options.get("model"), options)
     if trials < 1:
         raise InputError("--trials must be 1 or more.")

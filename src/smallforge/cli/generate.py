@@ -22,7 +22,7 @@ def generate(
     """Continue a text."""
     with output.working():
         loaded = api.load(run, device=device, trust_code=trust_code)
-        loaded.complete(prompt, **sampling | {"max_new_tokens": 0})  # refuses before any output
+        loaded.generate(prompt, **sampling | {"max_new_tokens": 0})  # refuses before any output
         whole = loaded.complete(prompt, **sampling) if json else None
     if whole:
         output.show(asdict(whole), json)

@@ -24,12 +24,16 @@ TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the model code that the run names.")
 ]
 
-READING = "dataset subset split encoding text_column prompt_column response_column source_lang target_lang token_dtype"
+READING = (
+    "dataset subset split encoding text_column prompt_column response_column "
+    "source_lang target_lang token_dtype"
+)
 DATA = {"Data": f"{READING} val_dataset tokenizer target_tokenizer"}
 LAYERS = {"Settings": "recipe config set"}
 LENGTH = {"Length": "max_steps max_tokens epochs max_minutes patience"}
 STEP = {
-    "Step": "batch_size batch_tokens seq_len grad_accum lr optimizer seed device bf16 fp16 compile carry_state"
+    "Step": "batch_size batch_tokens seq_len grad_accum lr optimizer seed carry_state",
+    "Machine": "device bf16 fp16 compile parallel",
 }
 OUTPUT = {
     "Output": "output_dir log_every eval_every save_every keep_last push hf_repo wandb tensorboard"

@@ -49,7 +49,7 @@ def _train(json: bool, preview: bool, trust_code: bool, flags: dict[str, Any]) -
 
 
 @with_flags(
-    {"Changes": "dataset val_dataset max_steps max_tokens epochs device compile set"}
+    {"Changes": "dataset val_dataset max_steps max_tokens epochs device compile parallel set"}
     | options.OUTPUT
 )
 def resume(run: RunPath, json: Json = False, trust_code: TrustCode = False, **flags: Any) -> None:

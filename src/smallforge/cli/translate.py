@@ -3,7 +3,7 @@
 import sys
 from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,7 +28,11 @@ def translate(
     """Write a line of translation for each line of input."""
     from smallforge.data.sources import read_lines
 
-    search = {"beam": beam, "batch_size": batch_size, "length_penalty": length_penalty}
+    search: dict[str, Any] = {
+        "beam": beam,
+        "batch_size": batch_size,
+        "length_penalty": length_penalty,
+    }
     with output.working():
         loaded = api.load(run, device=device, trust_code=trust_code)
         loaded.translate([], **search)  # refuses before waiting for input

@@ -1,7 +1,7 @@
 """Batches, and the way from a step's number to its batches."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,11 +25,12 @@ class Batch(NamedTuple):
     """What a translator translates."""
 
     def to(self, device: torch.device) -> "Batch":
-        if device.type == "cuda":  # a copy from pinned memory does not make the host wait
-            return Batch(
-                *(t if t is None else t.pin_memory().to(device, non_blocking=True) for t in self)
-            )  # type: ignore[arg-type]
-        return Batch(*(t if t is None else t.to(device) for t in self))  # type: ignore[arg-type]
+        def moved(tensor: Any) -> Any:
+            if tensor is not None and device.type == "cuda":  # pinned, so the host does not wait
+                return tensor.pin_memory().to(device, non_blocking=True)
+            return None if tensor is None else tensor.to(device)
+
+        return Batch(*map(moved, self))
 
     def unscored(self) -> "Batch":
         """The same inputs without a target."""

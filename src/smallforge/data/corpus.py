@@ -67,6 +67,7 @@ def _from_sources(
     whole: bool,
     earlier: str | None,
 ) -> Corpus:
+    tokenizer: Tokenizer | None
     if given:
         tokenizer, target = given.tokenizer, given.target
     else:
@@ -87,7 +88,7 @@ def _from_sources(
 
             main = spool(source, data.max_bytes)
             val_bytes = data.max_bytes and max(data.max_bytes // 2, VAL_BYTES // 2)
-            parts, notes = _split(main, val and spool(val, val_bytes), source, data, whole)
+            parts, notes = _split(main, spool(val, val_bytes) if val else None, source, data, whole)
             vocabulary = learn_vocabulary(main, data, tokenizer, target)
             with replacing(folder) as partial:
                 write_tokens(partial, parts, vocabulary, kind_of(main, data), notes)

@@ -33,4 +33,4 @@ class Shuffle:
             mixed = (right + key) * 0x9E3779B97F4A7C15
             mixed = (mixed ^ (mixed >> 31)) * 0xBF58476D1CE4E5B9
             left, right = right, left ^ ((mixed >> 32) & mask)
-        return (left << self._half) | right
+        return ((left << self._half) | right).astype(np.uint64)

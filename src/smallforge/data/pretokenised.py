@@ -83,14 +83,10 @@ def _tokenizer_of_files(
             "Name the tokenizer that wrote it."
         )
     for path, found in zip(paths, descriptions, strict=True):
-        if tokenizer and found.tokenizer and tokenizer.kind != "ids":
-            if (
-                not found.tokenizer.backend.get_vocab().items()
-                <= tokenizer.backend.get_vocab().items()
-            ):
-                raise InputError(
-                    f"{path} was written with another tokenizer. Prepare it with this one."
-                )
+        if tokenizer and found.tokenizer and not tokenizer.extends(found.tokenizer):
+            raise InputError(
+                f"{path} was written with another tokenizer. Prepare it with this one."
+            )
     return tokenizer
 
 

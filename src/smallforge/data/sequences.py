@@ -18,10 +18,10 @@ class Sequences(Examples):
     def __init__(
         self, stored: Stored, seq_len: int, pad_id: int, end_id: int | None, train_all: bool = False
     ) -> None:
-        assert stored.index is not None and stored.mask is not None
+        assert stored.rows is not None and stored.mask is not None
         self.ids, self.mask = stored.ids, stored.mask
         self.seq_len, self.pad_id, self.end_id, self.train_all = seq_len, pad_id, end_id, train_all
-        totals, sources, first_targets = stored.index.astype(np.int64).T
+        totals, sources, first_targets = stored.rows.astype(np.int64).T
         lengths = totals - sources - 1
         self.pairs = bool(sources.any())
         if self.pairs:

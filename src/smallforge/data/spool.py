@@ -110,7 +110,8 @@ class Spool:
         return self.file.read(size)
 
     def hold_out(self, fraction: float) -> None:
-        """Long files give their tails. The rest go whole, by content, so that copies go together."""
+        """Long files give their tails. The rest go whole, by content, so that copies go
+        together."""
         self._fraction, self._cut_files = fraction, self.is_text
         weights = np.zeros(_BUCKETS)
         tails = False

@@ -12,12 +12,13 @@ VAL_FRACTION, VAL_BYTES, VAL_TOKENS = 0.05, 2_000_000, 500_000
 
 
 class Stored(NamedTuple):
-    """One side of the data. Examples also have a mask and an index; running text has not."""
+    """One side of the data. Examples also have a mask and their rows of the index; running text
+    has not."""
 
     name: str
     ids: Ids
     mask: Ids | None = None
-    index: Ids | None = None
+    rows: Ids | None = None
 
 
 @dataclass

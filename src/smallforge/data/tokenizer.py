@@ -135,6 +135,11 @@ class Tokenizer:
             (self.backend.to_str() + json.dumps(self.config, sort_keys=True)).encode()
         )
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether each id of `other` means the same here. Bare ids can mean anything."""
+        bare = "ids" in (self.kind, other.kind)
+        return bare or other.backend.get_vocab().items() <= self.backend.get_vocab().items()
+
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, without special tokens."""
         if self.kind == "char" and (unseen := self.unseen(text)):

@@ -49,8 +49,10 @@ def evaluate(
     """Every figure is a sum over target tokens, divided once."""
     sums: defaultdict[str, float] = defaultdict(float)
     with evaluating(model, machine), machine.autocast():
-        for keys in batches[machine.rank :: machine.ranks]:
-            batch = examples.collate(keys)
+        for first in range(0, len(batches), machine.ranks):
+            batch = examples.collate(batches[min(first + machine.rank, len(batches) - 1)])
+            if first + machine.rank >= len(batches):  # a sharded model needs every rank to call it
+                batch = batch.unscored()
             sums["bytes"] += count_bytes(batch, vocabulary)
             for name, value in _batch_sums(
                 model, batch.to(machine.device), vocabulary.size
@@ -85,7 +87,8 @@ def _batch_sums(model: LanguageModel, batch: Batch, vocab_size: int) -> dict[str
 
 
 def _cosine_sums(hidden: Tensor, counted: Tensor) -> tuple[Tensor, Tensor]:
-    """Over pairs of distinct positions in a row: |sum of units|^2 is their cosines, plus one each."""
+    """Over pairs of distinct positions in a row: |sum of units|^2 is their cosines, plus one
+    each."""
     units = F.normalize(hidden.float(), dim=-1) * counted[..., None]
     counts = counted.sum(dim=1)
     return units.sum(dim=1).square().sum() - units.square().sum(), (counts * (counts - 1)).sum()

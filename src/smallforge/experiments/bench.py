@@ -57,18 +57,13 @@ def switch_off_dropout(model: nn.Module) -> None:
 
 @torch.no_grad()
 def shake(model: nn.Module, seed: int) -> None:
-    """Give every weight a random part, so that no gate or projection that starts at zero hides anything."""
+    """Give every weight a random part, so that nothing hides behind one that starts at zero."""
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.is_floating_point() and weight.numel():
-            varied = weight.numel() > 1 and (spread := float(weight.std())) > 0
-            size = (
-                0.3 * min(spread, 1)
-                if varied
-                else min(0.3, weight[0].numel() ** -0.5)
-                if weight.ndim
-                else 0.3
-            )
+            spread = float(weight.std(correction=0))
+            fan_in = weight[0].numel() if weight.ndim else 1
+            size = 0.3 * min(spread, 1) if spread else min(0.3, fan_in**-0.5)
             weight.add_(torch.randn(weight.shape, generator=generator), alpha=size)
 
 
@@ -164,7 +159,8 @@ class Bench:
 
 
 def difference(first: Tensor, second: Tensor) -> float:
-    """The largest gap, as a share of the largest value. What is not finite is left to `numerics`."""
+    """The largest gap, as a share of the largest value. What is not finite is left to
+    `numerics`."""
     gap = (first - second).abs().nan_to_num(0, 0, 0)
     return (
         float(gap.max() / first.abs().nan_to_num(0, 0, 0).max().clamp(min=1e-30))

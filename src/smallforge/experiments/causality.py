@@ -33,8 +33,10 @@ class Leak:
             else f"pass ids[:, :{self.cut}] alone"
         )
         return (
-            f"The outputs before position {self.cut} change when the later tokens are {self.change} "
-            f"(by {self.size:.1e} of the largest logit). It first shows in {self.module}. To see it: "
+            f"The outputs before position {self.cut} change when the later tokens are "
+            f"{self.change} "
+            f"(by {self.size:.1e} of the largest logit). It first shows in {self.module}. "
+            "To see it: "
             f"with random weights and in {mode} mode, run {self.length} random ids, then {again}, "
             f"and compare logits[:, :{self.cut}]."
         )

@@ -77,7 +77,8 @@ def batch_independence(subject: Subject) -> Finding:
         if sorted(sizes)[-2] > bench.tolerance:
             return Finding(
                 "fail",
-                f"A row's logits change with the other rows of its batch (by {max(sizes):.1e} of the "
+                f"A row's logits change with the other rows of its batch (by {max(sizes):.1e} of "
+                "the "
                 f"largest) in {'train' if training else 'eval'} mode. Look for a mean, a norm or a "
                 "reshape across the batch. To see it: compare model(ids)[:1] with model(ids[:1]).",
             )
@@ -101,7 +102,8 @@ def decoding(subject: Subject) -> Finding:
     if min(sizes) > max(bench.tolerance, 1e-3):
         return Finding(
             "fail",
-            f"Decoding with the state differs from one pass (by {min(sizes):.1e} of the largest logit). "
+            f"Decoding with the state differs from one pass (by {min(sizes):.1e} of the largest "
+            "logit). "
             "Check that positions go on from the state. To see it: feed 5 ids, then one at a time.",
         )
     return Finding("pass", f"Token by token equals one pass, within {min(sizes):.0e}.")
@@ -129,7 +131,8 @@ def gradients(subject: Subject) -> Finding:
             return Finding("pass", f"All {len(named)} trainable tensors get a gradient.")
     return Finding(
         "fail",
-        f"No gradient reaches {', '.join(sorted(dead or ())[:8])}. They are unused, detached or behind "
+        f"No gradient reaches {', '.join(sorted(dead or ())[:8])}. "
+        "They are unused, detached or behind "
         "an argmax. To see it: call backward on a loss, and look at their .grad.",
     )
 
@@ -142,7 +145,8 @@ def numerics(subject: Subject) -> Finding:
     if not features_of(model, bench.ids(1, length)).states.isfinite().all():
         return Finding(
             "fail",
-            f"The outputs are not finite at length {length}. Look for an exp or a product along time.",
+            f"The outputs are not finite at length {length}. "
+            "Look for an exp or a product along time.",
         )
     ids = bench.ids(1, min(length, 512))
     for half in (False, True):
@@ -201,7 +205,8 @@ def overfit(subject: Subject) -> Finding:
                 )
     return Finding(
         "fail",
-        f"It cannot learn 16 tokens by heart: the loss stays at {lowest:.2f}, and should fall below {goal}. "
+        f"It cannot learn 16 tokens by heart: the loss stays at {lowest:.2f}, and should fall "
+        f"below {goal}. "
         "Look for a softmax or a squashing function on the logits, or an input that is ignored.",
     )
 
@@ -222,7 +227,8 @@ def round_trip(subject: Subject) -> Finding:
     if first.differs(first.logits(ids), second.logits(ids)):
         return Finding(
             "fail",
-            "Saved and loaded into a new instance, it gives other logits. Something random is missing "
+            "Saved and loaded into a new instance, it gives other logits. "
+            "Something random is missing "
             "from its state_dict: look for a plain tensor, or layers in a plain list.",
         )
     return Finding("pass", "Saved and loaded, it gives the same logits.")
@@ -267,6 +273,6 @@ def refuse_leak(model: LanguageModel, settings: Settings, vocabulary: Vocabulary
         )
     if leak:
         raise SmallforgeError(
-            f"{type(model.core).__name__} fails the causality check: it sees the future, so its loss "
-            f"would mean nothing.\n{leak}\nTo train it all the same, pass --allow-leak."
+            f"{type(model.core).__name__} fails the causality check: it sees the future, so its "
+            f"loss would mean nothing.\n{leak}\nTo train it all the same, pass --allow-leak."
         )

@@ -106,7 +106,8 @@ def _claim(folder: RunFolder, request: dict[str, Any]) -> None:
         write_json(file, request)
     elif changed := [key for key, value in read_json(file).items() if request.get(key) != value]:
         raise InputError(
-            f"{folder.path} holds a comparison with other {' and '.join(changed)}. Choose another --output-dir."
+            f"{folder.path} holds a comparison with other {' and '.join(changed)}. "
+            "Choose another --output-dir."
         )
 
 

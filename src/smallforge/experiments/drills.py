@@ -58,7 +58,7 @@ class OneBatch(Generated):
 
 
 class Recall(Generated):
-    """Multi-query associative recall: pairs of a key and a value, then each key again in a new order.
+    """Multi-query associative recall: keys with their values, then each key again.
 
     Only the values of the second half are targets. A step's rows share one of `counts`.
     """

@@ -1,5 +1,6 @@
 """The entrants of a comparison, brought to one size."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,8 @@ def parse_entrant(label: str, shared: Settings, trust_code: bool) -> Entrant:
         folder = RunFolder(name)
         if not folder.holds_run or folder.read_settings().model.name == registry.TRANSFORMERS:
             raise InputError(
-                f"{name} cannot enter: compare trains built-in models and your own classes from scratch."
+                f"{name} cannot enter: compare trains built-in models and your own classes from "
+                "scratch."
             )
         earlier = trusted_settings(folder, folder.read_settings(), Trust(trust_code)).model
         values = {k: v for k, v in earlier.model_dump().items() if k not in (*_NGRAMS, "context")}
@@ -83,20 +85,20 @@ def match_sizes(entrants: list[Entrant], vocabulary: Vocabulary) -> None:
         config = registry.configure(first.settings.model, vocabulary.size, 1)
         shape = {"layers": config.layers, "heads": config.heads}
     for entrant in entrants[1:]:
-        if entrant.fixed or entrant.parameters(vocabulary) == target:
-            continue
-        model = entrant.settings.model
-        base = model.model_dump() | {"size": "tiny"} | shape | model.options
-        unit = 2 * base["heads"]
+        if not entrant.fixed and entrant.parameters(vocabulary) != target:
+            _fit_width(entrant, shape, target, vocabulary)
 
-        def gap(
-            units: int, entrant: Entrant = entrant, base: dict[str, Any] = base, unit: int = unit
-        ) -> int:
-            entrant.settings.model = ModelSettings(**base | {"width": units * unit})
-            return entrant.parameters(vocabulary) - target
 
-        low, high = 1, 4096
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if gap(middle) < 0 else (low, middle)
-        gap(min((low, high), key=lambda units: abs(gap(units))))
+def _fit_width(
+    entrant: Entrant, shape: dict[str, int], target: int, vocabulary: Vocabulary
+) -> None:
+    model = entrant.settings.model
+    base: dict[str, Any] = {"name": model.name, "size": "tiny", **shape, **model.options}
+    widths = range(2 * base["heads"], 16384, 2 * base["heads"])
+
+    def count(width: int) -> int:
+        entrant.settings.model = ModelSettings.model_validate(base | {"width": width})
+        return entrant.parameters(vocabulary)
+
+    above = bisect_left(widths, target, key=count)
+    count(min(widths[max(above - 1, 0) : above + 1], key=lambda width: abs(count(width) - target)))

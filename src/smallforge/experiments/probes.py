@@ -125,7 +125,8 @@ def needle(
                     gains.append(without - told)
                     distances.append(room - at - len(planted) + len(asked))
                 bounds = interval(gains)
-                # Half a nat over six characters is well above what a changed context does by itself.
+                # Half a nat over six characters is well above what a changed context does by
+                # itself.
                 found = bounds is not None and bounds[0] > 0.5
                 cells.append(
                     {

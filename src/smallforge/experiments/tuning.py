@@ -54,23 +54,22 @@ class Tuning:
         self._refuse_other_settings()
 
     def _refuse_other_settings(self) -> None:
-        before = self.study.user_attrs.get("settings")
-        if before and self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED)):
-            if changed := [
-                k
-                for k in before | self.given
-                if before.get(k) != self.given.get(k) and k != "training.device"
-            ]:
-                raise InputError(
-                    f"This study began with another {changed[0]}. Choose another --output-dir or --study-name."
-                )
+        before = self.study.user_attrs.get("settings", {})
+        keys = {*before, *self.given} - {"training.device"}
+        changed = sorted(key for key in keys if before.get(key) != self.given.get(key))
+        if changed and self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED)):
+            raise InputError(
+                f"This study began with another {changed[0]}. "
+                "Choose another --output-dir or --study-name."
+            )
         self.study.set_user_attr("settings", self.given)
 
     def run(self, trials: int) -> dict[str, Any]:
         for trial in self._abandoned():
             self._attempt(trial)
         while len(self._counted()) < trials:
-            # Seeded by the trial's number, so that neither a restart nor a second worker repeats one.
+            # Seeded by the trial's number, so that neither a restart nor a second worker
+            # repeats one.
             self.study.sampler = optuna.samplers.TPESampler(
                 seed=(self.seed * 9973 + len(self.study.trials)) % 2**32
             )
@@ -202,5 +201,6 @@ def _open_storage(url: str) -> optuna.storages.BaseStorage:
         return optuna.storages.RDBStorage(url)
     except (SQLAlchemyError, ImportError, ValueError) as error:
         raise InputError(
-            f"The study's storage cannot be opened ({type(error).__name__}). Check --storage and its driver."
+            f"The study's storage cannot be opened ({type(error).__name__}). "
+            "Check --storage and its driver."
         ) from None

@@ -60,7 +60,8 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
 def continuation(
     model: LanguageModel, prompt: list[int], sampling: Sampling, vocab_size: int
 ) -> Iterator[int]:
-    """Tokens without end. When the model's window is full, its last three quarters are read anew."""
+    """Tokens without end. When the model's window is full, its last three quarters are read
+    anew."""
     device, window = next(model.parameters()).device, model.window
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)

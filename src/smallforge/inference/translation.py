@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from smallforge.console import log
 from smallforge.data.tokenizer import Tokenizer
@@ -23,7 +24,8 @@ class Search:
     def __post_init__(self) -> None:
         if not (0 < self.beam <= 1000 and self.batch_size > 0 and 0 <= self.length_penalty <= 10):
             raise InputError(
-                "--beam must be from 1 to 1000, --batch-size 1 or more, and --length-penalty from 0 to 10."
+                "--beam must be from 1 to 1000, --batch-size 1 or more, and --length-penalty "
+                "from 0 to 10."
             )
 
 
@@ -86,7 +88,7 @@ def translate_ids(
 
 def _parts(text: str, tokenizer: Tokenizer, longest: int) -> list[list[int]]:
     """Halves the text, at the strongest break near its middle, until each part fits."""
-    ids = [*tokenizer.encode_many([text])[0].tolist(), tokenizer.eos_id]
+    ids: list[Any] = [*tokenizer.encode_many([text])[0].tolist(), tokenizer.eos_id]
     if len(ids) <= longest or len(text) < 2:
         return [ids]
     middle = len(text) // 2

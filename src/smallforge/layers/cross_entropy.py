@@ -28,7 +28,7 @@ def linear_cross_entropy(
     `offsets` are a row's index, and vectors that are added to `weight` from that row on.
     """
     rows = rows or chunk_rows(len(weight), weight.device)
-    total, plain = _Chunked.apply(states, weight, offsets[1], offsets[0], targets, smoothing, rows)  # type: ignore[no-untyped-call]
+    total, plain = _Chunked.apply(states, weight, offsets[1], offsets[0], targets, smoothing, rows)
     return total, plain
 
 

@@ -48,7 +48,8 @@ def fading_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, block: int 
 
 
 def _in_parts(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    """`bias` as a sum of three numbers of `dtype`, since one half-precision number is too coarse."""
+    """`bias` as a sum of three numbers of `dtype`, since one half-precision number is too
+    coarse."""
     rest = bias.clamp(-60_000, 60_000) if dtype == torch.float16 else bias
     parts = []
     for _ in range(3):

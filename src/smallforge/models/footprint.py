@@ -22,7 +22,8 @@ def parameter_count(settings: ModelSettings, config: ModelConfig) -> int:
 
 
 def parameter_bound(config: ModelConfig) -> int:
-    """More than the count. It spares small models the second that the meta device takes to start."""
+    """More than the count. It spares small models the second that the meta device takes to
+    start."""
     sizes = {key: value for key, value in vars(config).items() if isinstance(value, int)}
     widest = max(
         sizes.get(key, 0) for key in ("width", "feed_forward", "stream_width", "code_width")

@@ -91,7 +91,8 @@ def _choose_targets(hidden: list[str], endings: list[str]) -> list[str]:
 
 
 def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
-    """`layer` as an `nn.Linear`, in 4 bits if asked. GPT-2's layers hold their weights transposed."""
+    """`layer` as an `nn.Linear`, in 4 bits if asked. GPT-2's layers hold their weights
+    transposed."""
     transposed = not isinstance(layer, nn.Linear)
     weight = layer.weight.data.T.contiguous() if transposed else layer.weight.data
     outputs, inputs = weight.shape
@@ -101,7 +102,7 @@ def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
     if quantize and block and outputs > 1:
         from bitsandbytes.nn import Linear4bit, Params4bit
 
-        new = Linear4bit(inputs, outputs, False, torch.float32, False, "nf4", device="meta")  # type: ignore[no-untyped-call]
+        new = Linear4bit(inputs, outputs, False, torch.float32, False, "nf4", device="meta")
         new.weight = Params4bit(
             weight, False, blocksize=block, compress_statistics=False, quant_type="nf4", module=new
         )
@@ -112,7 +113,7 @@ def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
         new = nn.Linear(inputs, outputs, False, device="meta")
         new.weight, new.bias = nn.Parameter(weight), layer.bias
     new.was_transposed = transposed
-    return new  # type: ignore[no-any-return]
+    return new
 
 
 def _train_rows(layers: list[nn.Embedding | nn.Linear], tokens: range) -> None:
@@ -170,7 +171,7 @@ def merged_weights(core: nn.Module) -> dict[str, Tensor]:
 
 def _dequantised(weight: Any) -> Tensor:
     if getattr(weight, "quant_state", None) is None:
-        return weight.data  # type: ignore[no-any-return]
+        return weight.data
     from bitsandbytes.functional import dequantize_4bit
 
     return dequantize_4bit(weight.data, weight.quant_state).float()

@@ -145,7 +145,8 @@ class OwnModel(LanguageModel):
         shape = tuple(logits.shape) if isinstance(logits, Tensor) else ()
         if len(shape) != 3 or shape[:2] != ids.shape or shape[2] < self.vocab_size:
             raise InputError(
-                f"{type(self.module).__name__} returned {shape or type(logits).__name__}, and should "
+                f"{type(self.module).__name__} returned {shape or type(logits).__name__}, and "
+                "should "
                 f"return logits of shape {(*ids.shape, self.vocab_size)}: batch, time, vocabulary."
             )
 

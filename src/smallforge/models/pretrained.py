@@ -16,7 +16,7 @@ def load_pretrained(name: str, dropout: float) -> "Pretrained":
     from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     try:
         module = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False
@@ -32,7 +32,7 @@ def from_description(description: dict[str, Any], dropout: float) -> "Pretrained
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(**_without_code(description))
-    module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     return Pretrained(module, dropout)
 
 
@@ -89,7 +89,8 @@ class Pretrained(LanguageModel):
         return _without_code(json.loads(self.module.config.to_json_string(use_diff=False)))
 
     def grow_vocabulary(self, size: int) -> None:
-        """New tokens start as the mean of the old, which leaves every prediction nearly as it was."""
+        """New tokens start as the mean of the old, which leaves every prediction nearly as it
+        was."""
         old = len(self.module.get_input_embeddings().weight)
         if size > old:
             self.module.resize_token_embeddings(size, mean_resizing=False)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -218,6 +219,7 @@ class TMT(Decoder):
         running = torch.ones_like(scored)
         result = Features(x)
         probes: list[tuple[Tensor, Tensor]] = []
+        block: Any
         for index, block in enumerate(self.blocks):
             if self.training:  # fixed shapes: every token is computed, and exited ones keep theirs
                 counted = (running & scored).flatten()

@@ -30,7 +30,7 @@ class _Base(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: SmallforgeConfig) -> None:
         super().__init__(config)
-        self.inner: Any = Architecture(Architecture.Config(**config.shape))  # type: ignore[arg-type]
+        self.inner: Any = Architecture(Architecture.Config(**config.shape))
         self.post_init()
 
     def _init_weights(self, module: Any) -> None:
@@ -73,7 +73,8 @@ class SmallforgeForCausalLM(_Base):
         loss: Any = (
             None if labels is None else F.cross_entropy(logits[:, :-1].float().mT, labels[:, 1:])
         )
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
+        outputs: dict[str, Any] = {"loss": loss, "logits": logits, "past_key_values": past}
+        return CausalLMOutputWithPast(**outputs)
 
     def _decode(self, ids: Tensor, past: _Past | None) -> tuple[Tensor, _Past]:
         window = self.inner.window
@@ -85,7 +86,7 @@ class SmallforgeForCausalLM(_Base):
             cache, unread = past.cache, ids[:, past.seen :]
         return self.inner(unread, cache).logits, _Past(cache, ids.shape[1])
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:
         kept = {name: given.get(name) for name in ("attention_mask", "past_key_values")}
         return {"input_ids": input_ids, "decoding": True, **kept}
 
@@ -132,6 +133,6 @@ class SmallforgeForSeq2SeqLM(_Base):
         loss: Any = None if labels is None else F.cross_entropy(logits.float().mT, labels)
         return Seq2SeqLMOutput(loss=loss, logits=logits)
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:
         kept = {name: given.get(name) for name in ("attention_mask", "encoder_outputs")}
         return {"decoder_input_ids": input_ids, **kept}

@@ -160,7 +160,8 @@ def _sample(loaded: Loaded) -> str:
             for c in "What is a good way to learn?"
             if tokenizer.kind != "char" or not tokenizer.unseen(c)
         )
-        return f"{question}\n\n{Chat(loaded.model, tokenizer, loaded.settings.training.seq_len).ask(question, sampling).text}"
+        chat = Chat(loaded.model, tokenizer, loaded.settings.training.seq_len)
+        return f"{question}\n\n{chat.ask(question, sampling).text}"
     return complete(loaded.model, tokenizer, [tokenizer.eos_id or 0], sampling, []).text
 
 

@@ -1,44 +1,90 @@
 """Checkpoints: whole or absent, and the older ones go only once the newer is on disk."""
 
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from smallforge.console import log
-from smallforge.files import PARTIAL, remove, replacing
+from smallforge.files import PARTIAL, flush, remove, replacing
+from smallforge.machine import Machine
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.tensors import Damaged, Tensors, read_tensors, write_tensors
+from smallforge.shards import is_sharded, local
 
 _TRAINING = "training.safetensors"
 
 
 class Checkpoint(NamedTuple):
-    weights: Tensors
-    training: Tensors
-    """The optimiser, the random state and any carried state."""
+    weights: Mapping[str, Tensor]
+    optimizer: Mapping[str, Tensor]
+    by_rank: Tensors
+    """Each rank's random state and carried state."""
     state: dict[str, Any]
+
+
+class _Joined(Mapping[str, Tensor]):
+    """The tensors under a prefix in several files. Shards are joined only when asked for."""
+
+    def __init__(self, files: list[Tensors], prefix: str) -> None:
+        self.pieces: dict[str, list[Tensor]] = {}
+        for name, tensor in (item for file in files for item in file.items()):
+            if name.startswith(prefix):
+                self.pieces.setdefault(name.removeprefix(prefix), []).append(tensor)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.cat(found) if len(found := self.pieces[name]) > 1 else found[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.pieces)
+
+    def __len__(self) -> int:
+        return len(self.pieces)
 
 
 def list_checkpoints(folder: RunFolder) -> list[Path]:
     """Oldest first."""
     found = [p for p in folder.checkpoints.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
-    return sorted(found, key=_step)
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def _step(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
-
-
-def save_checkpoint(folder: RunFolder, step: int, checkpoint: Checkpoint, keep: int) -> Path:
-    path = folder.checkpoints / f"step-{step:08}"
-    if not path.exists():
-        with replacing(path) as partial:
+def save_checkpoint(
+    folder: RunFolder, step: int, checkpoint: Checkpoint, keep: int, machine: Machine
+) -> None:
+    """Called on every rank. Each writes its own shards, and the first writes the rest."""
+    path, first = folder.checkpoints / f"step-{step:08}", machine.rank == 0
+    optimizer = {f"optimizer.{name}": tensor for name, tensor in checkpoint.optimizer.items()}
+    named = {f"model.{name}": tensor for name, tensor in checkpoint.weights.items()} | optimizer
+    shards = {name: local(tensor) for name, tensor in named.items() if is_sharded(tensor)}
+    with replacing(path) if first else nullcontext(path) as partial:
+        if first:
             partial.mkdir()
-            write_tensors(partial / WEIGHTS, checkpoint.weights)
-            write_tensors(partial / _TRAINING, checkpoint.training, checkpoint.state)
-    for old in list_checkpoints(folder)[:-keep]:
+            weights = {name: t for name, t in checkpoint.weights.items() if not is_sharded(t)}
+            training = {name: t for name, t in optimizer.items() if not is_sharded(t)}
+            state = checkpoint.state | {"shards": machine.ranks if shards else 0}
+            write_tensors(partial / WEIGHTS, weights)
+            write_tensors(partial / _TRAINING, training | checkpoint.by_rank, state)
+        if shards:
+            own = machine.gather(partial)[0] / f"shard-{machine.rank}.safetensors"
+            write_tensors(own, shards)
+            flush(own)
+            machine.gather(None)
+    for old in list_checkpoints(folder)[:-keep] if first else ():
         remove(old.rename(old.with_name(PARTIAL + old.name)))  # never half of one under its name
-    return path
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    training, state = read_tensors(path / _TRAINING)
+    if not isinstance(state, dict):
+        raise Damaged(f"{path / _TRAINING} is damaged: it holds no training state.")
+    files = [training, {f"model.{name}": t for name, t in read_tensors(path / WEIGHTS)[0].items()}]
+    files += [read_tensors(path / f"shard-{n}.safetensors")[0] for n in range(state["shards"])]
+    by_rank = {name: tensor for name, tensor in training.items() if name.startswith("rank")}
+    return Checkpoint(_Joined(files, "model."), _Joined(files, "optimizer."), by_rank, state)
 
 
 def load_newest(folder: RunFolder) -> Checkpoint | None:
@@ -46,11 +92,7 @@ def load_newest(folder: RunFolder) -> Checkpoint | None:
     damaged: list[tuple[Path, Damaged]] = []
     for path in reversed(list_checkpoints(folder)):
         try:
-            checkpoint = Checkpoint(
-                read_tensors(path / WEIGHTS)[0], *read_tensors(path / _TRAINING)
-            )
-            if checkpoint.state is None:
-                raise Damaged(f"{path / _TRAINING} is damaged: it holds no training state.")
+            checkpoint = read_checkpoint(path)
         except Damaged as error:
             damaged.append((path, error))
             continue

@@ -94,11 +94,13 @@ class RunFolder:
             held = FileLock(self.path / _LOCK).acquire(timeout=0)
         except Timeout:
             raise InputError(
-                f"Another process is using {self.path}. Wait for it, or choose another --output-dir."
+                f"Another process is using {self.path}. "
+                "Wait for it, or choose another --output-dir."
             ) from None
         except OSError as error:
             raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. Use a folder that you can write to."
+                f"Cannot write to {self.path}: {error.strerror}. "
+                "Use a folder that you can write to."
             ) from None
         with held:
             for partial in list(self.path.rglob(f"{PARTIAL}*")):

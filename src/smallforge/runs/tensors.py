@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from smallforge.errors import InputError
+from smallforge.shards import local, own_rows
 
 Tensors = dict[str, Tensor]
 _KEY = "smallforge"
@@ -90,4 +91,4 @@ def load_into(
         more = f"\n  and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise InputError(f"{origin} does not fit the model:{listed}{more}\n{remedy}".rstrip())
     for name, tensor in own.items():
-        tensor.copy_(stored[name])
+        local(tensor).copy_(own_rows(stored[name], tensor))

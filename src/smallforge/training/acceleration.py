@@ -14,6 +14,7 @@ from smallforge.layers.embedding import NgramTable
 from smallforge.machine import Machine
 from smallforge.models.base import Decoder
 from smallforge.training.loop import Loop
+from smallforge.training.parallel import share_gradients
 
 
 def accelerate(loop: Loop) -> None:
@@ -22,19 +23,12 @@ def accelerate(loop: Loop) -> None:
     blocks = _blocks(model.core)
     if training.activation_checkpointing:
         for block in blocks:
-            block.forward = _recomputed(block, block.forward)  # type: ignore[method-assign]
+            block.forward = _recomputed(block, block.forward)
     if training.compile and _can_compile(machine.device):
         # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
         for block in blocks if isinstance(model, Decoder) else [model.core]:
-            block.compile()  # type: ignore[no-untyped-call]
-    if machine.ranks > 1:
-        from torch.nn.parallel import DistributedDataParallel
-
-        loop.objective = DistributedDataParallel(
-            loop.objective,
-            broadcast_buffers=False,
-            find_unused_parameters=not isinstance(model, Decoder),
-        )
+            block.compile()
+    share_gradients(loop)
     use_sparse_tables(model, machine)
 
 

@@ -75,7 +75,9 @@ def open_base(settings: Settings, trust: Trust) -> Base:
     pretrained = load_pretrained(name, dropout)
     has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
     tokenizer = existing_tokenizer(name) if has_tokenizer else None
-    return Base(name, {}, tokenizer and Vocabulary(tokenizer), None, pretrained, from_library=True)
+    return Base(
+        name, {}, Vocabulary(tokenizer) if tokenizer else None, None, pretrained, from_library=True
+    )
 
 
 def _fetch(name: str) -> Path | None:
@@ -172,10 +174,7 @@ def load_base(
 
 
 def _extends(new: Vocabulary, old: Vocabulary) -> bool:
-    if old.tokenizer.kind == "ids":
-        return True
-    pairs = ((new.tokenizer, old.tokenizer), (new.output, old.output))
-    return all(b.backend.get_vocab().items() <= a.backend.get_vocab().items() for a, b in pairs)
+    return new.tokenizer.extends(old.tokenizer) and new.output.extends(old.output)
 
 
 def _load_matching(

@@ -163,7 +163,8 @@ class Planner:
         return narrow and "ngram_order" not in model.options
 
     def _add_ngrams(self, settings: Settings, rows: int | None = None, tokens: float = 0) -> None:
-        """The longest n-gram spans six to eight bytes. The table grows with the text that fills it."""
+        """The longest n-gram spans six to eight bytes. The table grows with the text that fills
+        it."""
         sizes = self.corpus.vocabulary.tokenizer.token_bytes
         token_size = 4 if sizes is None else sizes[self.corpus.train.ids[:100_000]].mean()
         if token_size < 1.5 or self.corpus.vocabulary.tokenizer.kind == "char":

@@ -10,11 +10,11 @@ from smallforge.data.batches import Examples
 from smallforge.errors import SmallforgeError
 from smallforge.evaluation.loss import evaluate
 from smallforge.evaluation.scoring import bits_per_byte, perplexity
-from smallforge.runs.checkpoints import list_checkpoints, save_weights
+from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.log import Row, append_row, history_of
 from smallforge.training.loop import Callback, Loop
-from smallforge.training.snapshots import best_note, current_weights
+from smallforge.training.snapshots import best_note, keep_weights
 
 
 class Clock(Callback):
@@ -62,13 +62,8 @@ class Diverged(SmallforgeError):
 class Evaluation(Callback):
     """Scores the held-out data, keeps the best weights, and stops when patience runs out."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        val: Examples,
-        more_scores: Callable[[Loop], dict[str, float]] | None = None,
-    ) -> None:
-        self.folder, self.val, self.more_scores = folder, val, more_scores
+    def __init__(self, folder: RunFolder, val: Examples) -> None:
+        self.folder, self.val = folder, val
 
     def on_step(self, loop: Loop) -> None:
         settings = loop.settings.evaluation
@@ -78,8 +73,12 @@ class Evaluation(Callback):
             return
         scores = self._score(loop, self.val, settings.max_tokens)
         loop.row |= {k if k in "CHR" else f"val_{k}": v for k, v in scores.items()}
-        if self.more_scores:
-            loop.row |= self.more_scores(loop)
+        if settings.metric != "loss":
+            from smallforge.evaluation.translation import validation_scores
+
+            loop.row |= validation_scores(
+                loop.model, self.val, loop.vocabulary, loop.settings, loop.machine
+            )
         if settings.train_loss:
             tokens = min(self.val.tokens, settings.max_tokens or self.val.tokens)
             loop.row["train_loss"] = self._score(loop, loop.feed.examples, tokens)["loss"]
@@ -102,11 +101,10 @@ class Evaluation(Callback):
             return
         state.best, state.evaluations_since_best = cost, 0
         loop.row["best"] = True
-        weights = current_weights(loop)
-        # Steps that were lost in a crash may have left better weights than those that replace them.
-        if loop.machine.rank == 0 and cost <= best_note(self.folder).get("cost", math.inf):
-            note = {"step": state.step, "cost": cost, "val_loss": loop.row["val_loss"]}
-            save_weights(self.folder.best, weights, note)
+        # Steps that were lost in a crash may have left better weights than their replacements.
+        unbeaten = cost <= best_note(self.folder).get("cost", math.inf)
+        note = {"step": state.step, "cost": cost, "val_loss": loop.row["val_loss"]}
+        keep_weights(loop, self.folder.best, note, write=unbeaten)
 
 
 class Log(Callback):
@@ -172,9 +170,8 @@ class EpochWeights(Callback):
 
     def on_step(self, loop: Loop) -> None:
         if loop.epoch_ended:
-            weights, epoch = current_weights(loop), loop.state.step // loop.feed.steps_per_epoch
-            if loop.machine.rank == 0:
-                save_weights(self.folder.path / f"epoch-{epoch}" / WEIGHTS, weights)
+            epoch = loop.state.step // loop.feed.steps_per_epoch
+            keep_weights(loop, self.folder.path / f"epoch-{epoch}" / WEIGHTS)
 
 
 class EpochHook(Callback):

@@ -42,6 +42,8 @@ def check_task(settings: Settings) -> None:
         raise InputError(
             f"--size is for built-in models. Size {model.name} with --set model.KEY=VALUE."
         )
+    if settings.evaluation.metric != "loss" and not translates:
+        raise InputError(f"evaluation.metric={settings.evaluation.metric} is for translators.")
     if translates and not data.source_lang:
         raise InputError("A translator needs --source-lang and --target-lang.")
     if data.source_lang and (not translates or model.name == registry.TRANSFORMERS):
@@ -145,7 +147,8 @@ def expected_steps(settings: Settings, examples: Examples, parts: int) -> float:
 
 
 def fill_evaluation(settings: Settings, parameters: int) -> None:
-    """Validation data that the user chose is scored whole. Ours is cut to what a large model affords."""
+    """Validation data that the user chose is scored whole. Ours is cut to what a large model
+    affords."""
     training, evaluation = settings.training, settings.evaluation
     evaluation.fill(
         batch_size=max(training.batch_size, 4096 // training.seq_len if parameters < 2e7 else 1)

@@ -160,7 +160,7 @@ class Loop:
         for index, batch in enumerate(step.batches):
             cache = self.carried[index] if self.carried else None
             waits = machine.ranks > 1 and index < len(step.batches) - 1
-            with self.objective.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            with getattr(self.objective, "no_sync", nullcontext)() if waits else nullcontext():
                 with machine.autocast():
                     loss, sums, new = self.objective(batch.to(machine.device), cache, detailed)
                 (loss * weight).backward()

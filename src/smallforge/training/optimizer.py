@@ -10,12 +10,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
 from smallforge.config.settings import OptimizerSettings
 from smallforge.layers.embedding import NgramTable
+from smallforge.shards import is_sharded, local, own_rows, whole
 
 Named = dict[str, nn.Parameter]
+_MUON_BATCH = 2**25  # weights that are orthogonalised at once
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
@@ -97,11 +100,17 @@ class Optimizer:
             weight.grad = None
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(self._gradients())
+        gradients = self._gradients()
+        norm = get_total_norm([grad for grad in gradients if not is_sharded(grad)])
+        if shards := [local(grad) for grad in gradients if is_sharded(grad)]:
+            squared = get_total_norm(shards).square()
+            torch.distributed.all_reduce(squared)
+            return (norm.square() + squared).sqrt()
+        return norm
 
     def scale_gradients(self, factor: float) -> None:
         if factor != 1:
-            torch._foreach_mul_(self._gradients(), factor)
+            torch._foreach_mul_(list(map(local, self._gradients())), factor)
 
     def _gradients(self) -> list[Tensor]:
         """Every gradient as a dense tensor that can be scaled in place."""
@@ -135,11 +144,12 @@ class Optimizer:
             return
         names, weights, grads = zip(*found, strict=True)
         means, squares, steps = (
-            [self.state[f"{kind}.{name}"] for name in names] for kind in ("mean", "square", "steps")
+            [local(self.state[f"{kind}.{name}"]) for name in names]
+            for kind in ("mean", "square", "steps")
         )
         adamw(
-            list(weights),
-            [grad.to_dense() for grad in grads],
+            list(map(local, weights)),
+            [local(grad).to_dense() for grad in grads],
             means,
             squares,
             [],
@@ -158,14 +168,17 @@ class Optimizer:
         momentum = self.settings.momentum
         by_shape = defaultdict(list)
         for name, weight, grad in _with_gradients(group):
-            mean = self.state[f"mean.{name}"].lerp_(grad, 1 - momentum)
-            by_shape[weight.shape].append((weight, grad.lerp_(mean, momentum)))
+            mean = local(self.state[f"mean.{name}"]).lerp_(local(grad), 1 - momentum)
+            local(grad).lerp_(mean, momentum)
+            by_shape[weight.shape].append((weight, grad))
         for shape, pairs in by_shape.items():
-            updates = orthogonalise(torch.stack([nesterov for _, nesterov in pairs]), self.dtype)
             # An RMS of 0.2, as AdamW's updates have, so that one rate suits both.
-            size = 0.2 * max(shape) ** 0.5
-            for (weight, _), update in zip(pairs, updates, strict=True):
-                weight.mul_(1 - lr * self.settings.weight_decay).add_(update, alpha=-lr * size)
+            size, count = 0.2 * max(shape) ** 0.5, max(_MUON_BATCH // shape.numel(), 1)
+            for batch in (pairs[at : at + count] for at in range(0, len(pairs), count)):
+                updates = orthogonalise(torch.stack([whole(grad) for _, grad in batch]), self.dtype)
+                for (weight, _), update in zip(batch, updates, strict=True):
+                    decayed = local(weight).mul_(1 - lr * self.settings.weight_decay)
+                    decayed.add_(own_rows(update, weight), alpha=-lr * size)
 
     def _rows(self, weight: Tensor, grad: Tensor, square: Tensor, lr: float) -> None:
         """RMSprop with one scale a row, which moves only the rows that were looked up."""

@@ -53,7 +53,8 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         if not is_out_of_memory(error):
             raise
         raise SmallforgeError(
-            f"Out of memory at step {loop.state.step + 1}. Lower --batch-size and raise --grad-accum, "
+            f"Out of memory at step {loop.state.step + 1}. "
+            "Lower --batch-size and raise --grad-accum, "
             "lower --seq-len or --size, or pass --set training.activation_checkpointing=true."
         ) from None
     loop.machine.gather(None)  # the files are whole before any rank reads them
@@ -78,16 +79,10 @@ def _announce(loop: Loop, record: dict[str, Any], folder: RunFolder) -> None:
 
 
 def _measuring(ready: Ready, folder: RunFolder, rows: list[Row]) -> list[Callback]:
-    settings, more_scores = ready.loop.settings, None
-    if settings.evaluation.metric != "loss":
-        from smallforge.evaluation.translation import validation_scores
-
-        def more_scores(loop: Loop) -> dict[str, float]:  # type: ignore[misc]
-            return validation_scores(loop.model, ready.val, loop.vocabulary, settings, loop.machine)
-
+    settings = ready.loop.settings
     return [
         callbacks.Divergence(folder),
-        callbacks.Evaluation(folder, ready.val, more_scores),
+        callbacks.Evaluation(folder, ready.val),
         callbacks.Log(folder, rows),
         *([callbacks.EpochWeights(folder)] if settings.output.save_epochs else []),
     ]

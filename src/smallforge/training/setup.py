@@ -30,6 +30,7 @@ from smallforge.training.bases import Base, inherit, load_base, open_base
 from smallforge.training.budget import Planner
 from smallforge.training.job import Hooks
 from smallforge.training.loop import Loop
+from smallforge.training.parallel import sharding_blocks, shards_model
 from smallforge.training.schedule import Schedule, warmup_steps
 from smallforge.training.snapshots import restore
 
@@ -49,7 +50,22 @@ def read_data(settings: Settings, machine: Machine, trust: Trust) -> tuple[Corpu
         settings.data, given, enough=lambda s: defaults.enough_bytes(settings, s, machine)
     )
     defaults.fill_shape(settings, corpus, base)
+    _check_sharding(settings, corpus, machine, machine.ranks)
     return corpus, base
+
+
+def _check_sharding(settings: Settings, corpus: Corpus, machine: Machine, parts: int) -> None:
+    """FSDP needs every rank to run the model equally often."""
+    if not shards_model(settings, machine):
+        return
+    plain = defaults.is_built_in(settings) and not settings.base.path
+    if not plain or corpus.kind not in ("text", "synthetic") or settings.training.carry_state:
+        raise InputError(
+            "--parallel fsdp pretrains built-in models on running text, without --carry-state. "
+            "Use --parallel ddp."
+        )
+    if parts > machine.ranks and parts % machine.ranks:
+        raise InputError(f"Under FSDP, resume on a number of processes that divides {parts}.")
 
 
 def begin(settings: Settings, folder: RunFolder, machine: Machine, hooks: Hooks) -> Ready:
@@ -69,7 +85,7 @@ def begin(settings: Settings, folder: RunFolder, machine: Machine, hooks: Hooks)
     if settings.training.max_minutes:
         deadline = hooks.started + 60 * settings.training.max_minutes
         timed = build if model is None else lambda _: model
-        plan = Planner(settings, corpus, machine, deadline, timed, from_scratch=base is None).plan()  # type: ignore[arg-type]
+        plan = Planner(settings, corpus, machine, deadline, timed, from_scratch=base is None).plan()
         settings, record["choices"] = plan.settings, plan.choices
         machine.dtype = Machine.pick(settings.training.device, settings.training.precision).dtype
         log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in plan.choices.items()))
@@ -117,7 +133,9 @@ def _new_model(
         config = registry.configure(settings.model, vocabulary.size, settings.training.seq_len)
         defaults.refuse_too_large(settings, config, machine)
     torch.manual_seed(settings.training.seed)
-    model = (base and base.pretrained) or build_plain(settings, vocabulary, record, trust.module)
+    model: LanguageModel | None = base.pretrained if base else None
+    with sharding_blocks(settings, machine):
+        model = model or build_plain(settings, vocabulary, record, trust.module)
     if base:
         record |= load_base(model, base, settings, vocabulary)
         base.weights = {}
@@ -146,7 +164,7 @@ def _ready(
     train, val = (
         examples_of(corpus, side, settings.data, settings.training.seq_len)
         for side in ("train", "val")
-    )  # type: ignore[arg-type]
+    )
     report_losses(train, "training")
     report_losses(val, "validation")
     if (limit := settings.evaluation.max_tokens) and limit < val.tokens:
@@ -184,12 +202,14 @@ def go_on(
             f"The data has changed since this run began: {names}. Put the earlier data back, "
             f"or go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."
         )
+    _check_sharding(settings, corpus, machine, record["micro_batches"])
     torch.manual_seed(settings.training.seed)
     if checkpoint is None and settings.base.path:  # the first weights have to be made again
         base = open_base(settings, trust)
         model = _new_model(settings, vocabulary, base, record, folder, machine, trust)
     else:
-        model = assemble(folder, settings, vocabulary, record, machine.device, trust)
+        with sharding_blocks(settings, machine):
+            model = assemble(folder, settings, vocabulary, record, machine.device, trust)
     ready = _ready(settings, corpus, model, machine, record)
     if checkpoint:
         restore(ready.loop, checkpoint)

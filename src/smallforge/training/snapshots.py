@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -18,12 +19,24 @@ from smallforge.runs.checkpoints import Checkpoint, save_checkpoint, save_weight
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import flush_log
 from smallforge.runs.tensors import Tensors, load_into, read_note
+from smallforge.shards import whole
 from smallforge.training.loop import Callback, Loop, State
 from smallforge.training.schedule import Schedule
 
 
 def current_weights(loop: Loop) -> Tensors:
     return stored_tensors(loop.model, loop.settings)
+
+
+def keep_weights(loop: Loop, path: Path, note: Any = None, *, write: bool = True) -> None:
+    """Called on every rank, since shards have to be gathered. The first writes the file."""
+    weights = {}
+    for name, tensor in current_weights(loop).items():
+        gathered = whole(tensor)
+        if loop.machine.rank == 0:
+            weights[name] = gathered.cpu()
+    if write and loop.machine.rank == 0:
+        save_weights(path, weights, note)
 
 
 def best_note(folder: RunFolder) -> dict[str, Any]:
@@ -38,27 +51,25 @@ def capture(loop: Loop) -> Checkpoint:
         own[f"carried.{index}.length"] = torch.tensor(cache.length)
         for owner, state in cache.states.items():
             own |= {f"carried.{index}.{owner}.{name}": t.cpu() for name, t in state.items()}
-    tensors = {f"optimizer.{name}": tensor for name, tensor in loop.optimizer.state.items()}
+    tensors = {}
     for rank, theirs in enumerate(machine.gather(own)):
         tensors |= {f"rank{rank}.{name}": tensor for name, tensor in theirs.items()}
-    state = {
+    numbers = {
         "loop": asdict(loop.state),
         "schedule": asdict(loop.schedule),
         "settings": loop.settings.flat(),
         "ranks": machine.ranks,
     }
-    return Checkpoint(current_weights(loop), tensors, state)
+    return Checkpoint(current_weights(loop), loop.optimizer.state, tensors, numbers)
 
 
 def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     machine = loop.machine
     load_into(current_weights(loop), checkpoint.weights, "The checkpoint")
-    load_into(
-        loop.optimizer.state, _under(checkpoint.training, "optimizer"), "The optimiser's state"
-    )
+    load_into(loop.optimizer.state, checkpoint.optimizer, "The optimiser's state")
     loop.state = State(**checkpoint.state["loop"])
     loop.schedule = Schedule(**checkpoint.state["schedule"])
-    own = _under(checkpoint.training, f"rank{machine.rank}")
+    own = _under(checkpoint.by_rank, f"rank{machine.rank}")
     if own:
         machine.set_random_state(_under(own, "random"))
     while carried := _under(own, f"carried.{len(loop.carried)}"):
@@ -89,21 +100,17 @@ class Saving(Callback):
         number = max(loop.machine.gather(self.signal_number))
         periodic = loop.every(loop.settings.output.save_every) and not loop.state.bad_streak
         if loop.done or periodic or number:
-            checkpoint = capture(loop)
             if loop.machine.rank == 0:
                 flush_log(self.folder.log_file)
-                save_checkpoint(
-                    self.folder, loop.state.step, checkpoint, loop.settings.output.keep_last
-                )
+            keep = loop.settings.output.keep_last
+            save_checkpoint(self.folder, loop.state.step, capture(loop), keep, loop.machine)
         if number and not loop.done:
             loop.machine.gather(None)  # no rank leaves before the checkpoint is whole
             message = f"Saved at step {loop.state.step}. To go on: {self.folder.resume_command}"
             raise Interrupted(message, number)
 
     def on_end(self, loop: Loop) -> None:
-        weights = current_weights(loop)
-        if loop.machine.rank == 0:
-            save_weights(self.folder.final, weights, {"step": loop.state.step})
+        keep_weights(loop, self.folder.final, {"step": loop.state.step})
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -50,7 +50,7 @@ def measure_speed(
     loop = Loop(model, feed, vocabulary, trial, alone, Schedule(0), 1)
     use_sparse_tables(model, machine)
     times: list[float] = []
-    while _needs_more(times, seconds_left):
+    while all(machine.gather(_needs_more(times, seconds_left))):
         started = time.perf_counter()
         loop.train_step()
         alone.synchronize()

@@ -1,0 +1,60 @@
+"""Many devices: DDP copies the model to each, and FSDP2 gives each a part of every block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from smallforge.config.settings import Settings
+from smallforge.machine import Machine
+from smallforge.models.base import Decoder
+from smallforge.shards import is_sharded
+from smallforge.training.loop import Loop
+
+
+def shards_model(settings: Settings, machine: Machine) -> bool:
+    return machine.ranks > 1 and settings.training.parallel == "fsdp"
+
+
+@contextmanager
+def sharding_blocks(settings: Settings, machine: Machine) -> Iterator[None]:
+    """Under FSDP, each block that is built in here is sharded before the next one exists.
+
+    So the model is never whole on one device, and starts with the weights that it has on one.
+    """
+    if not shards_model(settings, machine):
+        yield
+        return
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(machine.device.type, (machine.ranks,))
+
+    def shard(parent: nn.Module, _: str, block: Any) -> None:
+        if isinstance(parent, nn.ModuleList):
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+
+    with register_module_module_registration_hook(shard):
+        yield
+
+
+def share_gradients(loop: Loop) -> None:
+    machine = loop.machine
+    if shards_model(loop.settings, machine):
+
+        def average(weight: Tensor) -> None:
+            assert weight.grad is not None
+            machine.sum(weight.grad).div_(machine.ranks)
+
+        for weight in loop.model.parameters():
+            if not is_sharded(weight):  # the embedding and the head, which every rank has whole
+                weight.register_post_accumulate_grad_hook(average)
+    elif machine.ranks > 1:
+        from torch.nn.parallel import DistributedDataParallel
+
+        outside = not isinstance(loop.model, Decoder)
+        loop.objective = DistributedDataParallel(
+            loop.objective, broadcast_buffers=False, find_unused_parameters=outside
+        )
