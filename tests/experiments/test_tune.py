@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import optuna
+import pytest
+from helpers import TINY, launch, log_of, wait_for
+
+import smallforge
+from smallforge import InputError
+
+SHORT = TINY | {"max_steps": 16}
+
+
+def test_a_study_prunes_and_its_config_trains_the_best_again(cli, text):
+    outcome = cli("tune", dataset=text, trials=8, output_dir="study", json=True, **SHORT).json
+    assert {trial["state"] for trial in outcome["trials"]} == {"complete", "pruned"}
+    assert outcome["steps_saved"] == pytest.approx(
+        1 - sum(t["steps"] for t in outcome["trials"]) / 128
+    )
+    again = cli("train", config=outcome["config"], json=True).json
+    assert again["val_loss"] == pytest.approx(outcome["best_value"])
+    assert "Pruning saved" in smallforge.report("study").read_text()
+
+
+def test_a_trial_that_diverges_or_is_too_large_fails_alone(text):
+    Path("space.yaml").write_text("optimizer: {lr: [1e30, 1e-2]}\nmodel.width: [32, 131072]")
+    outcome = smallforge.tune(text, trials=10, space="space.yaml", **SHORT)
+    good = {"optimizer.lr": 0.01, "model.width": 32}
+    assert all(
+        (trial["state"] == "fail") == (trial["params"] != good) for trial in outcome["trials"]
+    )
+    assert outcome["best_params"] == good
+
+
+def test_a_killed_study_goes_on_and_two_workers_share_one(text):
+    options = TINY | {
+        "dataset": text,
+        "max_steps": 120,
+        "save_every": 10,
+        "output_dir": "study",
+        "json": True,
+    }
+    process = launch("tune", trials=5, **options)
+    wait_for(lambda: any(Path("study/trial-0").glob("checkpoints/step-*")), process)
+    process.kill()
+    process.communicate()
+    first_row = log_of("study/trial-0")[0]
+    for worker in [launch("tune", trials=5, **options) for _ in range(2)]:
+        assert worker.communicate()[0], worker.communicate()
+    trials = json.loads(Path("study/study.json").read_text())["trials"]
+    assert (trials[0]["state"], log_of("study/trial-0")[0]) == ("complete", first_row)
+    assert len({trial["params"]["optimizer.lr"] for trial in trials}) == len(trials) == 5
+
+
+def test_a_users_own_study_gets_reports_and_prunes(text):
+    study = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=0.0, n_warmup_steps=2))
+    study.optimize(
+        lambda t: smallforge.train(text, trial=t, output_dir="trials", **SHORT).val_loss, 2
+    )
+    assert [(t.state.name, len(t.intermediate_values)) for t in study.trials] == [("PRUNED", 2)] * 2
+    assert sorted(path.name for path in Path("trials").iterdir()) == ["trial-0", "trial-1"]
+
+
+@pytest.mark.parametrize(
+    "space", ["optimizer.lr: 3", "optimizer.lr: {low: -1, high: 1}", "optimizer.rate: [1]", ""]
+)
+def test_a_bad_space_is_refused(text, space):
+    Path("space.yaml").write_text(space)
+    with pytest.raises(InputError, match=r"space\.yaml"):
+        smallforge.tune(text, space="space.yaml")
