@@ -32,7 +32,8 @@ for name in sys.argv[1:]:
     }
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": "a cat"}]
-        found[name]["chat"] = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        opened = tokenizer.apply_chat_template(turns, add_generation_prompt=True)
+        found[name]["chat"] = opened["input_ids"]
 print(json.dumps(found))
 """
 

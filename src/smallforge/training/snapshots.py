@@ -51,7 +51,7 @@ def capture(loop: Loop) -> Checkpoint:
         own[f"carried.{index}.length"] = torch.tensor(cache.length)
         for owner, state in cache.states.items():
             own |= {f"carried.{index}.{owner}.{name}": t.cpu() for name, t in state.items()}
-    tensors = {}
+    tensors: Tensors = {}
     for rank, theirs in enumerate(machine.gather(own)):
         tensors |= {f"rank{rank}.{name}": tensor for name, tensor in theirs.items()}
     numbers = {
