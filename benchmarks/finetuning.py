@@ -16,7 +16,8 @@ from harness import python, say, smallforge
 ROWS, BATCH, RATE, LONGEST = 160, 8, 1e-3, 256
 PROMPT = "User:\n{}\nAssistant:\n"
 TEMPLATE = (
-    "{% for m in messages %}{% if m.role == 'user' %}{{ 'User:\\n' + m.content + '\\nAssistant:\\n' }}"
+    "{% for m in messages %}{% if m.role == 'user' %}"
+    "{{ 'User:\\n' + m.content + '\\nAssistant:\\n' }}"
     "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
 )
 

@@ -1,5 +1,6 @@
 """Messages and progress, on standard error. `logging.getLogger("smallforge")` controls both."""
 
+import html
 import logging
 import re
 import sys
@@ -45,8 +46,10 @@ Update = Callable[[float, str], None]
 @contextmanager
 def progress(label: str) -> Iterator[Update]:
     """Yield `update(share done, detail)`: a bar on a terminal, and plain lines elsewhere."""
-    live = sys.stderr.isatty() or "ipykernel" in sys.modules
-    if not live or not log.isEnabledFor(logging.INFO):
+    if "ipykernel" in sys.modules and log.isEnabledFor(logging.INFO):
+        yield from _notebook_bar(label)
+        return
+    if not sys.stderr.isatty() or not log.isEnabledFor(logging.INFO):
         yield _line_writer(label)
         return
     from rich.console import Console
@@ -56,6 +59,24 @@ def progress(label: str) -> Iterator[Update]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=1.0)
         yield lambda share, detail: bar.update(task, completed=share, description=detail)
+
+
+def _notebook_bar(label: str) -> Iterator[Update]:
+    """One output that is rewritten in place, which needs no widgets."""
+    from IPython.display import DisplayHandle
+
+    handle, last = DisplayHandle(), 0.0
+
+    def update(share: float, detail: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= 0.25:
+            markup = f'{label} <progress value="{share:.3f}"></progress> {html.escape(detail)}'
+            (handle.update if last else handle.display)({"text/html": markup}, raw=True)
+            last = time.monotonic()
+
+    yield update
+    if last:
+        handle.update({"text/html": ""}, raw=True)
 
 
 def _line_writer(label: str) -> Update:

@@ -90,7 +90,7 @@ class DataSettings(Section):
 
 class TrainingSettings(Section):
     max_steps: Count | None = None
-    """Stop after this many optimiser updates. With no limit at all, see the manual."""
+    """Stop after this many optimiser updates."""
     max_tokens: Count | None = None
     """Stop after this many target tokens."""
     epochs: Positive | None = None

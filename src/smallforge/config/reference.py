@@ -1,0 +1,44 @@
+"""The manual's reference of settings: `python -m smallforge.config.reference`."""
+
+import json
+from typing import Literal, get_args, get_origin
+
+from smallforge.config.layering import FLAGS
+from smallforge.config.settings import FIELDS
+
+_INTRODUCTION = """# Settings
+
+Later wins: defaults, `--recipe NAME`, `--config FILE`, flags, `--set section.key=value`. A length
+that you give replaces the recipe's. A config file has the sections below:
+
+```yaml
+model: {name: ripple, width: 256}
+optimizer: {lr: 3e-4}
+```
+
+In Python, a flag is a keyword (`max_steps=100`), and `set` takes a dict (`{"model.width": 256}`).
+Other keys under `model` go to the [architecture](architectures/README.md). Where a setting is left
+open, the data, the base or `--max-minutes` may choose another value than the default shown here;
+a run's `settings.yaml` has every value that it used.
+
+This page is generated: `python -m smallforge.config.reference > docs/settings.md`.
+"""
+
+
+def reference() -> str:
+    flags = {key: f"`--{name.replace('_', '-')}`" for name, key in reversed(FLAGS.items())}
+    flags |= {"base.path": "`finetune BASE`", "training.precision": "`--bf16`, `--fp16`"}
+    lines, section = [_INTRODUCTION.rstrip()], None
+    for key, field in FIELDS.items():
+        if section != (section := key.partition(".")[0]):
+            lines += ["", f"## {section}", "", "| key | flag | default | meaning |", "| --- " * 4 + "|"]
+        default = field.get_default(call_default_factory=True)
+        shown = "" if default is None else f"`{json.dumps(default)}`".replace('"', "")
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        meaning = f"{field.description}" + (f" One of: {', '.join(choices)}." if choices else "")
+        lines.append(f"| `{key.partition('.')[2]}` | {flags.get(key, '')} | {shown} | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
