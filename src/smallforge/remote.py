@@ -7,7 +7,7 @@ from pathlib import Path
 
 from smallforge.cache import cache_path
 from smallforge.errors import InputError
-from smallforge.files import replacing
+from smallforge.files import refuse_filled, replacing
 
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -42,13 +42,14 @@ def fetch_run(repository: str, destination: Path | None = None) -> Path:
     """A copy of a pushed run, in `destination` or else in the cache."""
     from huggingface_hub import snapshot_download
 
+    fetch_file(repository, "run.json")  # so that nothing else is downloaded whole by mistake
     try:
         snapshot = Path(snapshot_download(repository))
     except Exception as error:
         raise _not_served(repository, error) from None
     destination = destination or cache_path(repository, snapshot.name)
-    if not destination.exists():
-        with replacing(destination) as partial:
+    if not (destination / "run.json").exists():  # else it was fetched before, and may be further on
+        with replacing(refuse_filled(destination)) as partial:
             shutil.copytree(snapshot, partial)  # the client's own copy is made of links
     return destination
 

@@ -7,10 +7,12 @@ from typing import Any
 from smallforge.cache import as_spec
 from smallforge.config.layering import FLAGS, validate
 from smallforge.console import log
+from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
 from smallforge.data.examples import examples_of, report_losses
 from smallforge.data.shapes import Pair
 from smallforge.data.sources import open_source
+from smallforge.data.vocabulary import Vocabulary
 from smallforge.errors import InputError
 from smallforge.evaluation.loss import evaluate
 from smallforge.inference.chat import Chat
@@ -31,6 +33,7 @@ class Run:
             loaded.vocabulary,
             loaded.model,
         )
+        self.record = loaded.record
         self.tokenizer = loaded.vocabulary.tokenizer
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
@@ -99,11 +102,11 @@ class Run:
             raise InputError(
                 f"--seq-len {length} is past this model's limit of {self.model.longest}."
             )
-        corpus = load_corpus(data, self.vocabulary, whole=dataset is not None)
-        if corpus.vocabulary.size > self.vocabulary.size:
-            raise InputError(
-                f"{data.dataset} holds conversations, and this model was not trained on any."
-            )
+        # A model that knows no markers is shown conversations with the markers as plain text.
+        vocabulary = Vocabulary(self.tokenizer.copy(), self.vocabulary.target)
+        vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
+        earlier = self.record["tokens_in_cache"] if dataset is None else None
+        corpus = load_corpus(data, vocabulary, whole=dataset is not None, earlier=earlier)
         examples = examples_of(corpus, "val", data, length)
         report_losses(examples, "evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)

@@ -181,3 +181,18 @@ def test_preview_marks_the_trained_tokens_and_trains_nothing(trained, cli):
     assert "<|user|>\na cat\n<|assistant|>\n⟦a dog</s>⟧" in outcome.out
     assert "1 were dropped" in outcome.out
     assert not Path("runs").exists()
+
+
+def test_a_base_is_scored_on_conversations_without_being_changed(trained, chats):
+    run = smallforge.load(trained)
+    size, before = run.tokenizer.vocab_size, run.evaluate(chats, seq_len=200)["loss"]
+    tuned = smallforge.finetune(trained, chats, max_steps=30, seq_len=200).run_dir
+    assert smallforge.load(tuned).evaluate(chats)["loss"] < before
+    assert run.tokenizer.vocab_size == size
+
+
+def test_qlora_without_a_base_warns_and_trains_its_embeddings(chats, capsys):
+    result = smallforge.train(chats, model="lumia", size="tiny", qlora=True, **TUNE)
+    assert "without a base" in capsys.readouterr().err
+    assert "embedding.tokens.weight" in final_weights(result.run_dir)
+    assert smallforge.load(result.run_dir).evaluate()["loss"] == pytest.approx(result.val_loss)

@@ -31,7 +31,13 @@ def reference() -> str:
     lines, section = [_INTRODUCTION.rstrip()], None
     for key, field in FIELDS.items():
         if section != (section := key.partition(".")[0]):
-            lines += ["", f"## {section}", "", "| key | flag | default | meaning |", "| --- " * 4 + "|"]
+            lines += [
+                "",
+                f"## {section}",
+                "",
+                "| key | flag | default | meaning |",
+                "| --- " * 4 + "|",
+            ]
         default = field.get_default(call_default_factory=True)
         shown = "" if default is None else f"`{json.dumps(default)}`".replace('"', "")
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()

@@ -69,7 +69,7 @@ def _from_sources(
 ) -> Corpus:
     tokenizer: Tokenizer | None
     if given:
-        tokenizer, target = given.tokenizer, given.target
+        tokenizer, target = given.tokenizer.copy(), given.target and given.target.copy()
     else:
         tokenizer = existing_tokenizer(data.tokenizer or "bpe")
         target = existing_tokenizer(data.target_tokenizer) if data.target_tokenizer else None

@@ -99,6 +99,9 @@ class Tokenizer:
             tokenizer.ensure_special("eos_token", next(known, SPECIALS["eos_token"]))
         return tokenizer
 
+    def copy(self) -> "Tokenizer":
+        return Tokenizer(tokenizers.Tokenizer.from_str(self.backend.to_str()), dict(self.config))
+
     def save(self, folder: Path) -> None:
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_json(folder / "tokenizer_config.json", self.config)

@@ -261,16 +261,14 @@ def refuse_leak(model: LanguageModel, settings: Settings, vocabulary: Vocabulary
     """The quick check that a user's class gets before it is trained."""
     if not isinstance(model, OwnModel) or settings.training.allow_leak:
         return
-    try:
-        spare = copy.deepcopy(model).cpu()
-    except (RuntimeError, TypeError) as error:
-        log.warning("The model cannot be copied, so its causality is not checked: %s", error)
-        return
     seq_len = settings.training.seq_len
-    with torch.random.fork_rng([]):
-        leak, _ = find_leak(
-            Subject(lambda: copy.deepcopy(spare), vocabulary, seq_len), seq_len, quick=True
-        )
+    subject = Subject(lambda: copy.deepcopy(model).cpu(), vocabulary, seq_len)
+    try:
+        with torch.random.fork_rng([]):
+            leak, _ = find_leak(subject, seq_len, quick=True)
+    except (RuntimeError, TypeError, SmallforgeError) as error:
+        log.warning("Causality is not checked, as a copy of the model does not run: %s", error)
+        return
     if leak:
         raise SmallforgeError(
             f"{type(model.core).__name__} fails the causality check: it sees the future, so its "

@@ -21,6 +21,7 @@ from smallforge.experiments.entrants import Entrant, match_sizes, parse_entrant
 from smallforge.files import read_json, write_json
 from smallforge.machine import Machine
 from smallforge.models.footprint import BYTES_PER_PARAMETER
+from smallforge.models.registry import is_own
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.trust import Trust
 from smallforge.training import defaults, job
@@ -45,6 +46,8 @@ def compare(
         "settings": {k: v for k, v in settings.flat(given_only=True).items() if k != "output.dir"}
     }
     entrants = [parse_entrant(label, _shared(settings), trust_code) for label in labels]
+    if (size := settings.model.size) and not any(e.settings.model.size == size for e in entrants):
+        raise InputError(f"No entrant has the size {size}. `smallforge models` lists the sizes.")
     for entrant in entrants:
         defaults.check_task(entrant.settings)
     machine = Machine.pick(settings.training.device, settings.training.precision)
@@ -190,7 +193,7 @@ def _run(entrant: Entrant, path: Path, rate: float, seed: int, part: Any) -> Res
     settings.output.dir = str(path)
     if folder.final.is_file():
         return summarise(folder, settings.training.seq_len, folder.read_record())
-    started, hooks = time.monotonic(), Hooks(Trust(code=True))
+    started, hooks = time.monotonic(), Hooks(Trust(code=is_own(settings.model.name)))
     try:
         with quietly():
             result = job.resume(path, {}, hooks) if folder.holds_run else job.start(settings, hooks)

@@ -72,7 +72,7 @@ class Evaluation(Callback):
         ):
             return
         scores = self._score(loop, self.val, settings.max_tokens)
-        loop.row |= {k if k in "CHR" else f"val_{k}": v for k, v in scores.items()}
+        loop.row |= {k if k in ("C", "H", "R") else f"val_{k}": v for k, v in scores.items()}
         if settings.metric != "loss":
             from smallforge.evaluation.translation import validation_scores
 

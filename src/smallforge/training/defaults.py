@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from smallforge.config.settings import Settings
-from smallforge.console import megabytes
+from smallforge.console import log, megabytes
 from smallforge.data.batches import Examples
 from smallforge.data.sources import Source
 from smallforge.data.stored import Corpus
@@ -33,7 +33,7 @@ def check_task(settings: Settings) -> None:
     """Refuse what cannot work, before any data is read."""
     model, data = settings.model, settings.data
     if settings.lora.enabled and not settings.base.path:
-        raise InputError("LoRA adapts trained weights. Use `smallforge finetune BASE --lora`.")
+        log.warning("LoRA without a base leaves most weights random. Fine-tune a trained model.")
     translates = data.source_lang is not None
     if is_built_in(settings):
         registry.configure(model, 1, settings.training.seq_len)

@@ -126,6 +126,7 @@ def _proceed(
             log.setLevel(logging.ERROR)
         folder, settings, resuming = machine.gather((folder, settings, resuming))[0]
         assert folder
+        machine.dtype = Machine.pick(settings.training.device, settings.training.precision).dtype
         make = hooks.callbacks(settings) if hooks.callbacks and machine.rank == 0 else None
         if resuming:
             trusted_settings(folder, settings, hooks.trust)

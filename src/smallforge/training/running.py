@@ -1,6 +1,7 @@
 """Picks the callbacks for a loop that is ready, runs it, and sums up."""
 
 import errno
+import math
 from typing import Any
 
 from smallforge.console import log, progress
@@ -58,6 +59,10 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
             "lower --seq-len or --size, or pass --set training.activation_checkpointing=true."
         ) from None
     loop.machine.gather(None)  # the files are whole before any rank reads them
+    if not math.isfinite(loop.row.get("val_loss", 0)):
+        raise callbacks.Diverged(
+            f"The last validation loss of {folder.path} is not finite. Try a lower --lr."
+        )
     if hooks.trust.module is not None and folder.best.is_file():
         load_into(current_weights(loop), read_tensors(folder.best)[0], folder.best)
     return summarise(folder, loop.settings.training.seq_len, record)

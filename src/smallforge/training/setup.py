@@ -19,7 +19,7 @@ from smallforge.errors import InputError
 from smallforge.machine import Machine
 from smallforge.models import registry
 from smallforge.models.base import Decoder, LanguageModel
-from smallforge.models.lora import count_parameters
+from smallforge.models.lora import count_parameters, vocabulary_layers
 from smallforge.runs.assembly import adapt, assemble, build_plain
 from smallforge.runs.checkpoints import Checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
@@ -58,7 +58,7 @@ def _check_sharding(settings: Settings, corpus: Corpus, machine: Machine, parts:
     """FSDP needs every rank to run the model equally often."""
     if not shards_model(settings, machine):
         return
-    plain = defaults.is_built_in(settings) and not settings.base.path
+    plain = defaults.is_built_in(settings) and not (settings.base.path or settings.lora.enabled)
     if not plain or corpus.kind not in ("text", "synthetic") or settings.training.carry_state:
         raise InputError(
             "--parallel fsdp pretrains built-in models on running text, without --carry-state. "
@@ -141,6 +141,10 @@ def _new_model(
         base.weights = {}
     if not settings.lora.enabled:
         return model.to(machine.device)
+    if not base:
+        record["fresh"] = [
+            f"{name}.weight" for name in vocabulary_layers(model.core, vocabulary.size)
+        ]
     if "base_checksum" not in record and machine.rank == 0:
         save_weights(folder.base, weights_of(model.core))
     return adapt(model, settings, vocabulary, record, machine.device)

@@ -1,0 +1,30 @@
+"""What users stored with an earlier release still opens. These fixtures are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT
+
+import smallforge
+
+FIXTURES = ROOT / "tests/fixtures/format-1"
+LOSSES = json.loads((FIXTURES / "losses.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _copied():
+    shutil.copytree(FIXTURES, Path(), dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_stored_run_scores_as_it_did_and_goes_on(name):
+    assert smallforge.load(name).evaluate()["loss"] == pytest.approx(LOSSES[name], abs=1e-3)
+    assert smallforge.resume(name, max_steps=4).steps == 4
+
+
+def test_stored_token_files_train_like_their_text():
+    options = {"size": "tiny", "max_steps": 2, "seq_len": 16}
+    expected = smallforge.train("text.txt", tokenizer="char", **options).val_loss
+    assert smallforge.train("tokens", **options).val_loss == expected
