@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -76,6 +76,16 @@ def source_cache(model: LanguageModel, rows: int) -> Cache | None:
     return model.read(torch.arange(4, 11).expand(rows, -1)) if model.translates else None
 
 
+def _break_ties(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    """Rounding decides an exact tie in a top-k, and does so differently at another length."""
+    if output.ndim != 3:
+        return output
+    wobble = (
+        torch.arange(output[0].numel(), dtype=torch.float64).square().sin().view(output.shape[1:])
+    )
+    return output * (1 + 0.01 * wobble.to(output.dtype))
+
+
 class Bench:
     def __init__(self, model: LanguageModel, vocab_size: int, *, training: bool) -> None:
         self.model, self.vocab_size = model.train(training), vocab_size
@@ -132,8 +142,12 @@ class Bench:
                 buffer.data = content
 
     @torch.no_grad()
-    def logits(self, ids: Tensor) -> Tensor:
-        with self.isolated():
+    def logits(self, ids: Tensor, *, ties: bool = False) -> Tensor:
+        """Unless `ties`, equal tokens get slightly different embeddings at different positions."""
+        embeddings = [m for m in self.model.modules() if isinstance(m, nn.Embedding) and not ties]
+        with self.isolated(), ExitStack() as hooks:
+            for embedding in embeddings:
+                hooks.enter_context(embedding.register_forward_hook(_break_ties))
             return self.thinned(features_of(self.model, ids))
 
     def thinned(self, features: Features) -> Tensor:

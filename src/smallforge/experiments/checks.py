@@ -98,7 +98,7 @@ def decoding(subject: Subject) -> Finding:
             cache = source_cache(bench.model, 1) or Cache()
             pieces = ids.split([5] + [1] * (bench.length - 5), dim=1)
             stepwise = [bench.thinned(bench.model.features(piece, cache)) for piece in pieces]
-        sizes.append(difference(bench.logits(ids), torch.cat(stepwise, dim=1)))
+        sizes.append(difference(bench.logits(ids, ties=True), torch.cat(stepwise, dim=1)))
     if min(sizes) > max(bench.tolerance, 1e-3):
         return Finding(
             "fail",

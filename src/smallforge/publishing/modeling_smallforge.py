@@ -86,8 +86,8 @@ class SmallforgeForCausalLM(_Base):
             cache, unread = past.cache, ids[:, past.seen :]
         return self.inner(unread, cache).logits, _Past(cache, ids.shape[1])
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:
-        kept = {name: given.get(name) for name in ("attention_mask", "past_key_values")}
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        kept = {name: kwargs.get(name) for name in ("attention_mask", "past_key_values")}
         return {"input_ids": input_ids, "decoding": True, **kept}
 
     def _reorder_cache(self, past: _Past, rows: Tensor) -> _Past:
@@ -133,6 +133,6 @@ class SmallforgeForSeq2SeqLM(_Base):
         loss: Any = None if labels is None else F.cross_entropy(logits.float().mT, labels)
         return Seq2SeqLMOutput(loss=loss, logits=logits)
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **given: Any) -> dict[str, Any]:
-        kept = {name: given.get(name) for name in ("attention_mask", "encoder_outputs")}
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        kept = {name: kwargs.get(name) for name in ("attention_mask", "encoder_outputs")}
         return {"decoder_input_ids": input_ids, **kept}

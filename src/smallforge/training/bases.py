@@ -88,9 +88,13 @@ def _fetch(name: str) -> Path | None:
         raise InputError(
             f"There is no run, file or model {name}. Check the path, or give OWNER/NAME."
         )
+    if (
+        remote.fetch_optional(repository, "run.json")
+        and (path := remote.fetch_run(repository) / file).exists()
+    ):
+        return path
     if not file:
-        is_run = remote.fetch_optional(repository, "run.json")
-        return remote.fetch_run(repository) if is_run else None
+        return None
     for beside in ("tokenizer.json", "tokenizer_config.json"):
         remote.fetch_optional(repository, Path(file).with_name(beside).as_posix())
     return remote.fetch_file(repository, file)

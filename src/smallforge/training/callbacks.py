@@ -197,6 +197,8 @@ class Pruning(Callback):
         if "val_loss" in loop.row:
             from optuna import TrialPruned
 
+            if not math.isfinite(loop.row["val_loss"]):
+                raise Diverged(f"The validation loss at step {loop.state.step} is not finite.")
             number = sum("val_loss" in row for row in self.rows)
             self.trial.report(loop.row[f"val_{loop.settings.evaluation.metric}"], number)
             if not loop.done and self.trial.should_prune():
