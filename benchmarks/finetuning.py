@@ -3,7 +3,8 @@
     python benchmarks/finetuning.py trl|lumia FOLDER
 
 FOLDER has dolly-train.json, dolly-test.json and alpaca-style.json. `trl` needs the extra
-`benchmarks`. Both trainers get the same tokens, no dropout, and bfloat16 if the CPU has it.
+`benchmarks`. Both trainers get the same tokens and no dropout. If the CPU has bfloat16,
+smallforge uses it, and TRL runs both with it and without.
 """
 
 import json
@@ -66,9 +67,11 @@ def train_with_trl(folder: Path, precision: Path) -> None:
         for row in json.loads((folder / "train.json").read_text())
     ]
     config = SFTConfig(
-        folder / "trl",
+        folder / f"trl-{precision}",
         use_cpu=True,
         bf16=str(precision) == "bf16",
+        # Fused attention's backward pass is slow in bfloat16 on a CPU.
+        model_init_kwargs={"attn_implementation": "eager" if str(precision) == "bf16" else "sdpa"},
         gradient_checkpointing=False,
         train_sampling_strategy="group_by_length",
         per_device_train_batch_size=BATCH,
@@ -92,7 +95,10 @@ def trl(data: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         precision = python(__file__, "set_up", data, folder).result["precision"]
-        finished = {"trl": python(__file__, "train_with_trl", folder, precision)}
+        finished = {
+            f"trl-{each}": python(__file__, "train_with_trl", folder, each)
+            for each in sorted({precision, "fp32"})
+        }
         flags = [
             "--dataset",
             folder / "train.json",
@@ -140,7 +146,7 @@ def _score(folder: Path, finished: dict) -> None:
     for name, run in finished.items():
         model = (
             AutoPeftModelForCausalLM.from_pretrained(folder / name)
-            if name == "trl"
+            if name.startswith("trl")
             else library.load(folder / name).model.core
         )
         loss = answer_loss(model.eval(), tokenizer, rows)

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from smallforge.layers.cross_entropy import linear_cross_entropy
 from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
+from smallforge.layers.feedforward import projection
 from smallforge.layers.matrix_memory import chunked_memory, recurrent_memory
 from smallforge.layers.rotary import rotary_frequencies, rotate, rotation
 
@@ -104,3 +105,11 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     found = Dropout(0.3)(torch.ones(50_001, 4))
     assert (found == 0).float().mean(dim=0).tolist() == pytest.approx([0.3] * 4, abs=0.01)
     assert found.max().item() == pytest.approx(1 / 0.7, abs=1e-4)
+
+
+def test_a_projection_of_one_token_equals_the_plain_product():
+    layer, [x] = projection(256, 512), randoms((1, 1, 256))
+    torch.set_num_threads(2)
+    found = layer(x)
+    torch.set_num_threads(1)
+    assert_close(found, x @ layer.weight.T)

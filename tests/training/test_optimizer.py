@@ -82,3 +82,11 @@ def test_the_table_is_emptied_about_once_a_pass_and_its_last_stretch_is_whole(pe
     lengths = [end - start for start, end in zip(starts, [*starts[1:], steps], strict=True)]
     assert max(lengths) <= 1.25 * per_pass + 1
     assert len(lengths) == 1 or lengths[-1] == per_pass
+
+
+@pytest.mark.parametrize("rank", [1, 4, 16])
+def test_iterating_on_the_gram_matrix_equals_the_plain_iteration(rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(2, 16, rank) @ torch.randn(2, rank, 64)
+    expected = orthogonalise(matrices, torch.float64).float()
+    assert_close(orthogonalise(matrices, torch.float32), expected, atol=5e-3, rtol=0)

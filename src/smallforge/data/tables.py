@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from smallforge.console import log
 from smallforge.errors import InputError
 from smallforge.files import open_text, refuse_nul
 
@@ -109,6 +110,9 @@ def read_delimited(
             if unnamed is None and first:
                 names = next(csv.reader([first], delimiter=separator))
                 yield Row(f"{path}, line 1", dict.fromkeys(names))  # to be refused by its columns
+            if unnamed:
+                columns = " and ".join(unnamed)
+                log.info("%s has no header that names %s, so its first row is data.", path, columns)
             found = 0, separator, unnamed or []
         skipped, separator, names = found
         if twice := {name for name in names if name and names.count(name) > 1}:

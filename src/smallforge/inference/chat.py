@@ -32,7 +32,7 @@ class Chat:
             turns = turns[2:]
         if self.model.window and len(prompt) > self.model.window:
             log.warning(
-                "The message is longer than the context: only its last %d tokens are read.",
+                "The message is longer than the context: at most its last %d tokens are read.",
                 self.model.window,
             )
         if sampling.seed is not None:

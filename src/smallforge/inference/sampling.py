@@ -10,7 +10,7 @@ from torch import Tensor
 
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.errors import InputError
-from smallforge.layers.cache import Cache
+from smallforge.layers.cache import Cache, window_start
 from smallforge.models.base import LanguageModel
 
 _PROMPT_PIECE = 1024
@@ -60,22 +60,19 @@ def choose(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> in
 def continuation(
     model: LanguageModel, prompt: list[int], sampling: Sampling, vocab_size: int
 ) -> Iterator[int]:
-    """Tokens without end. When the model's window is full, its last three quarters are read
-    anew."""
+    """Tokens without end. Past the model's window, the oldest are forgotten."""
     device, window = next(model.parameters()).device, model.window
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if sampling.seed is None else sampling.seed)
-    text = prompt[-window:] if window else list(prompt)
-    cache, unread = Cache(), text[:]
+    text, cache, start = list(prompt), Cache(), 0
     while True:
-        if window and cache.length + len(unread) > window:
-            text = text[-max(window * 3 // 4, 1) :]
-            cache, unread = Cache(), text[:]
+        if start != (start := window_start(len(text), window)):
+            cache = Cache()
+        unread = text[start + cache.length :]
         for piece in torch.tensor([unread], device=device).split(_PROMPT_PIECE, dim=1):
             state = model.features(piece, cache).states[:, -1]
-        unread = [choose(model.head(state)[0, :vocab_size], sampling, generator)]
-        text += unread
-        yield unread[0]
+        text.append(choose(model.head(state)[0, :vocab_size], sampling, generator))
+        yield text[-1]
 
 
 def complete(

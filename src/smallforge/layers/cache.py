@@ -68,3 +68,14 @@ def with_history(state: State | None, name: str, x: Tensor, count: int) -> Tenso
     if state is not None:
         state[name] = joined[:, -count:]
     return joined
+
+
+def window_start(length: int, window: int | None) -> int:
+    """Where a model starts to read a text of `length` tokens.
+
+    The start moves a quarter of the window at a time, so that a cache serves between moves.
+    """
+    if not window or length <= window:
+        return 0
+    stride = max(window // 4, 1)
+    return -(-(length - window) // stride) * stride

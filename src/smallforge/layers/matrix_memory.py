@@ -20,7 +20,7 @@ def recurrent_memory(
         *(x.unbind(1) for x in (q, k, v, gate_logits)), strict=True
     ):
         gate = torch.sigmoid(logit)[:, None, None]
-        memory = gate * memory + (1 - gate) * key[:, :, None] * value[:, None, :]
+        memory = (gate * memory).addcmul_((1 - gate) * key[:, :, None], value[:, None, :])
         readings.append(query[:, None] @ memory)
     return torch.cat(readings, dim=1), memory
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from smallforge.config.settings import LoraSettings
 from smallforge.errors import InputError, suggestion
+from smallforge.layers.feedforward import Projection
 
 _ADDED = "added_rows"
 
@@ -32,7 +33,7 @@ def vocabulary_layers(core: nn.Module, vocab_size: int) -> dict[str, nn.Embeddin
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    return type(layer) is nn.Linear or type(layer).__name__ == "Conv1D"
+    return type(layer) in (nn.Linear, Projection) or type(layer).__name__ == "Conv1D"
 
 
 def add_adapters(

@@ -53,13 +53,13 @@ def _generation(run: Loaded) -> dict[str, Any]:
     if run.model.translates:
         found["decoder_start_token_id"] = output.special_id("bos_token")
         found["suppress_tokens"] = barred_tokens(vocabulary, vocabulary.size)
-        found |= {"max_length": run.settings.training.seq_len + 1, "use_cache": False}
+        found["max_length"] = run.settings.training.seq_len + 1
     return found
 
 
 def _write_built_in(run: Loaded, model: Decoder, folder: Path) -> None:
     task = "Seq2SeqLM" if model.translates else "CausalLM"
-    generation = _generation(run)
+    generation = _generation(run) | {"use_cache": False}
     config = {
         "model_type": "smallforge",
         "architectures": [f"SmallforgeFor{task}"],

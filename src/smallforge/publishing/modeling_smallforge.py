@@ -4,16 +4,15 @@ Export copies this file beside the architecture's own source, and names the arch
 import below. It imports nothing from smallforge's trainer.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput, Seq2SeqLMOutput
 
-from ..layers.cache import Cache
+from ..layers.cache import Cache, window_start
 from ..models.gpt import GPT as Architecture
 
 
@@ -41,58 +40,41 @@ class _Base(PreTrainedModel, GenerationMixin):
         return False
 
 
-@dataclass
-class _Past:
-    cache: Cache
-    seen: int
-    """How many of the ids have been read. The cache may hold only the last of them."""
-
-
 class SmallforgeForCausalLM(_Base):
+    """Generating reads the text anew for each token, which works with any version of the
+    library."""
+
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
-        past_key_values: Any = None,
-        decoding: bool = False,
         **_: Any,
-    ) -> CausalLMOutputWithPast:
-        past: Any = None
-        if attention_mask is not None and not attention_mask[:, 0].all():
-            # Padding on the left is turned round to the right, where nothing sees it.
-            shifts = attention_mask.int().argmax(dim=1).tolist()
-            logits = self.inner(
-                torch.stack([row.roll(-n) for row, n in zip(input_ids, shifts, strict=True)])
-            ).logits
-            logits = torch.stack([row.roll(n, 0) for row, n in zip(logits, shifts, strict=True)])
-        elif decoding:
-            logits, past = self._decode(input_ids, past_key_values)
-        else:
+    ) -> CausalLMOutput:
+        logits: Any
+        if attention_mask is None or attention_mask[:, 0].all():
             logits = self.inner(input_ids).logits
+        else:  # padding on the left is turned round to the right, where nothing sees it
+            shifts = attention_mask.int().argmax(dim=1).tolist()
+            logits = _rolled(self.inner(_rolled(input_ids, [-n for n in shifts])).logits, shifts)
         loss: Any = (
             None if labels is None else F.cross_entropy(logits[:, :-1].float().mT, labels[:, 1:])
         )
-        outputs: dict[str, Any] = {"loss": loss, "logits": logits, "past_key_values": past}
-        return CausalLMOutputWithPast(**outputs)
-
-    def _decode(self, ids: Tensor, past: _Past | None) -> tuple[Tensor, _Past]:
-        window = self.inner.window
-        if past is None:
-            cache, unread = Cache(), ids[:, -window:] if window else ids
-        elif window and past.cache.length >= window:
-            cache, unread = Cache(), ids[:, -max(window * 3 // 4, 1) :]
-        else:
-            cache, unread = past.cache, ids[:, past.seen :]
-        return self.inner(unread, cache).logits, _Past(cache, ids.shape[1])
+        return CausalLMOutput(loss=loss, logits=logits)
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
-        kept = {name: kwargs.get(name) for name in ("attention_mask", "past_key_values")}
-        return {"input_ids": input_ids, "decoding": True, **kept}
+        start, mask = (
+            window_start(input_ids.shape[1], self.inner.window),
+            kwargs.get("attention_mask"),
+        )
+        return {
+            "input_ids": input_ids[:, start:],
+            "attention_mask": None if mask is None else mask[:, start:],
+        }
 
-    def _reorder_cache(self, past: _Past, rows: Tensor) -> _Past:
-        past.cache.keep_rows(rows)
-        return past
+
+def _rolled(rows: Tensor, shifts: list[int]) -> Tensor:
+    return torch.stack([row.roll(n, 0) for row, n in zip(rows, shifts, strict=True)])
 
 
 class _Encoder(torch.nn.Module):

@@ -106,7 +106,8 @@ class Planner:
         settings = self.given.model_copy(deep=True)
         training, on_cpu = settings.training, self.machine.device.type == "cpu"
         if rung is not None:
-            shape = {"layers": rung.layers, "width": rung.width}
+            # Of all sizes, only this one leaves the heads and the feed-forward to follow the width.
+            shape: dict[str, Any] = {"size": "tiny", "layers": rung.layers, "width": rung.width}
             if settings.model.name == "gpt":
                 shape["feed_forward"] = 3 * rung.width
             settings.model = settings.model.model_copy(update=shape | settings.model.options)

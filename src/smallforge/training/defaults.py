@@ -39,9 +39,7 @@ def check_task(settings: Settings) -> None:
         registry.configure(model, 1, settings.training.seq_len)
         translates = registry.architecture(model.name).translates
     elif model.size:
-        raise InputError(
-            f"--size is for built-in models. Size {model.name} with --set model.KEY=VALUE."
-        )
+        log.warning("--size is ignored: size your own class with --set model.KEY=VALUE.")
     if settings.evaluation.metric != "loss" and not translates:
         raise InputError(f"evaluation.metric={settings.evaluation.metric} is for translators.")
     if translates and not data.source_lang:
@@ -79,7 +77,10 @@ def fill_shape(settings: Settings, corpus: Corpus, base: Base | None) -> None:
             model.size = [s for s, n in _TRANSLATOR_SIZES.items() if len(corpus.train.ids) >= n][-1]
         if corpus.vocabulary.target and "shared_vocabulary" not in model.options:
             model.shared_vocabulary = False  # type: ignore[attr-defined]
-        context = (registry.size_options(model) | model.options).get("context")
+        # A default size does not bring its context to running text, which a short run cannot
+        # afford.
+        sized = registry.size_options(model) if model.size or corpus.kind != "text" else {}
+        context = (sized | model.options).get("context")
     elif base and base.settings and not base.pretrained:
         context = base.settings.training.seq_len
     if corpus.kind == "conversations":
@@ -102,11 +103,8 @@ def fill_shape(settings: Settings, corpus: Corpus, base: Base | None) -> None:
         settings.evaluation.fill(each_epoch=True, every=0)
         if is_built_in(settings) and "dropout" not in model.options:
             model.dropout = 0.1  # type: ignore[attr-defined]
-    if training.carry_state and (
-        corpus.kind not in ("text", "synthetic")
-        or not is_built_in(settings)
-        or not registry.architecture(model.name).recurrent
-    ):
+    recurrent = is_built_in(settings) and registry.architecture(model.name).recurrent
+    if training.carry_state and not (recurrent and corpus.kind in ("text", "synthetic")):
         raise InputError("--carry-state needs running text and a recurrent model, such as cozet.")
     if training.batch_tokens and corpus.kind in ("text", "synthetic"):
         raise InputError(

@@ -41,7 +41,11 @@ class Objective(nn.Module):
 
     def _cross_entropy(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         head = self.model.head
-        if type(head) is nn.Linear and head.bias is None and len(head.weight) >= _LARGE_VOCABULARY:
+        if (
+            isinstance(head, nn.Linear)
+            and head.bias is None
+            and len(head.weight) >= _LARGE_VOCABULARY
+        ):
             return linear_cross_entropy(
                 states, head.weight, targets, self.smoothing, added_rows(head)
             )
