@@ -66,6 +66,10 @@ def test_what_the_csv_module_writes_is_read_back(texts, separator):
     assert read("a.csv", delimited(texts, separator)) == texts
 
 
+def test_a_space_after_each_separator_is_no_part_of_a_cell():
+    assert read("a.csv", 'id, text\n1, NA\n2, "a, b"\n') == ["NA", "a, b"]
+
+
 def test_a_json_list_is_read_across_blocks():
     texts = [f"row {n} " * 50 for n in range(6000)]
     assert read("a.json", json.dumps([{"text": text} for text in texts])) == texts

@@ -1,9 +1,11 @@
-"""What only the owner of the process may do to make it start, run and end faster."""
+"""What only the owner of the process may do to it."""
 
 import ctypes
 import gc
+import io
 import os
 import platform
+import sys
 import time
 
 STARTED = time.monotonic() - time.process_time()
@@ -14,6 +16,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def tune() -> None:
     # Importing torch makes millions of objects that all stay, and each collection visits them.
     gc.set_threshold(200_000, 20, 100)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # whatever the locale
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # Otherwise each step hands its activations back to the system, and faults them in anew.

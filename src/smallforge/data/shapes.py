@@ -103,6 +103,8 @@ class Shapes:
             return _conversation(_messages(cells[ask] + cells[answer]))
         parts = [ask, "input", "context"] if ask == "instruction" and not self.named else [ask]
         prompt = "\n".join(text for name in parts if (text := _text(cells, name)).strip())
+        if not prompt:
+            return None
         system = [] if self.named else _turn("system", cells, "system")
         user = {"role": "user", "content": prompt}
         return _conversation([*system, user, *_turn("assistant", cells, answer)])

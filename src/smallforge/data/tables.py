@@ -118,7 +118,9 @@ def read_delimited(
         if twice := {name for name in names if name and names.count(name) > 1}:
             raise InputError(f"{path} has the column {min(twice)} twice. Rename one.")
         rest = chain(top[skipped:], lines)
-        records = _tab_records(rest) if separator == "\t" else _records(rest, separator)
+        # A header typed as "id, text" says that the space after a separator is no part of a cell.
+        spaced = skipped > 0 and f"{separator} " in top[skipped - 1]
+        records = _tab_records(rest) if separator == "\t" else _records(rest, separator, spaced)
         for number, cells in records:
             place = f"{path}, line {skipped + number}"
             if cells is None:
@@ -148,8 +150,8 @@ Records = Iterator[tuple[int, list[str] | None]]
 """The cells of each record by its first line, or None where its quoting is broken."""
 
 
-def _records(lines: Iterator[str], separator: str) -> Records:
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+def _records(lines: Iterator[str], separator: str, spaced: bool) -> Records:
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     first = 1
     try:
         for cells in reader:
