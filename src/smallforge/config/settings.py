@@ -227,7 +227,8 @@ class LoraSettings(Section):
 
     @model_validator(mode="after")
     def _quantize_needs_adapters(self) -> "LoraSettings":
-        self.enabled = self.enabled or self.quantize
+        if self.quantize:
+            self.enabled = True
         return self
 
 

@@ -7,7 +7,7 @@ from smallforge.config.settings import OptimizerSettings, TrainingSettings
 
 DEFAULT_WARMUP_RATIO = 0.02
 _TABLE_HOLD = 0.4
-_TOLERATED_PASSES = 1.25
+_TOLERATED_PASSES = 1.02
 
 
 def step_limit(training: TrainingSettings, steps_per_epoch: int) -> int | None:
