@@ -215,7 +215,6 @@ class Planner:
             optimizer.fill(hold_ratio=0.4)
         if defaults.is_built_in(settings) and optimizer.is_open("lr"):
             rate = defaults.peak_rate(registry.configure(settings.model, 1, 1).width)
-            # Without an n-gram table to do the counting, a network needs more passes.
-            safe = SAFE_PASSES * (5 if self.corpus.kind in ("pairs", "conversations") else 1)
+            safe = SAFE_PASSES * (5 if self.corpus.kind == "pairs" else 1)
             rate *= min(safe / passes, 1) ** 1.25 / (3 if optimizer.name == "adamw" else 1)
             optimizer.lr = float(f"{rate:.2g}")
