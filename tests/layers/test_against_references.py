@@ -5,10 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from smallforge.layers.attention import causal_attention, product_attention
 from smallforge.layers.cross_entropy import linear_cross_entropy
 from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
-from smallforge.layers.feedforward import projection
+from smallforge.layers.feedforward import convolved_linear, projection
 from smallforge.layers.matrix_memory import chunked_memory, recurrent_memory
 from smallforge.layers.rotary import rotary_frequencies, rotate, rotation
 
@@ -71,6 +72,31 @@ def test_fading_attention_holds_at_length_4096(dtype, tolerance, rates):
     assert (fading_attention(q, k, v, rates) - expected).abs().max() < tolerance
 
 
+@given(st.integers(1, 30), st.integers(0, 20), st.integers(1, 12), st.sampled_from([1, 2, 4]))
+def test_attention_by_products_equals_torchs(queries, earlier, block, kv_heads):
+    keys = queries + earlier
+    inputs = q, k, v, bias = randoms(
+        (2, 4, queries, 8), *[(2, kv_heads, keys, 8)] * 2, (4, queries, keys)
+    )
+    mask = bias + torch.full((queries, keys), -torch.inf).triu(earlier + 1)
+    expected = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+    assert_close(
+        with_gradients([product_attention(*inputs, block)], inputs),
+        with_gradients([expected], inputs),
+    )
+
+
+@pytest.mark.parametrize("length", [64, 200, 512, 600])
+@pytest.mark.parametrize("rates", [None, (0.01, 3.0)])
+def test_attention_in_bfloat16_is_close_on_either_route(length, rates):
+    inputs = [x.bfloat16() for x in randoms(*[(1, 2, length, 16)] * 3)]
+    expected = written_out_attention(
+        *(x.float() for x in inputs), torch.tensor(rates or (0.0, 0.0))
+    )
+    found = fading_attention(*inputs, torch.tensor(rates)) if rates else causal_attention(*inputs)
+    assert (found - expected).abs().max() < 2**-5
+
+
 @given(st.integers(1, 30), st.integers(1, 12), st.sampled_from([0.0, 0.1]))
 def test_chunked_cross_entropy_equals_torchs(count, rows, smoothing):
     inputs = states, weight, offsets = randoms((count, 5), (11, 5), (2, 5))
@@ -113,3 +139,12 @@ def test_a_projection_of_one_token_equals_the_plain_product():
     found = layer(x)
     torch.set_num_threads(1)
     assert_close(found, x @ layer.weight.T)
+
+
+@given(st.integers(1, 12), st.integers(1, 12), st.integers(1, 30))
+def test_a_convolved_projection_equals_the_plain_product(length, width, outputs):
+    inputs = randoms((2, length, width), (outputs, width))
+    assert_close(
+        with_gradients([convolved_linear(*inputs)], inputs),
+        with_gradients([F.linear(*inputs)], inputs),
+    )

@@ -15,12 +15,37 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
-    """Fused attention in which the queries are the last positions of the keys."""
+    """The queries are the last positions of the keys."""
+    if scale is None and products_are_faster(q, k):
+        return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
     queries, keys = q.shape[-2], k.shape[-2]
     mask = None
     if 1 < queries < keys:  # `is_causal` would align the first query with the first key
         mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
     return attention(q, k, v, mask, causal=bool(queries == keys), scale=scale)
+
+
+def products_are_faster(q: Tensor, k: Tensor) -> bool:
+    """A CPU multiplies bfloat16 fast, and its fused kernel does not. Long rows need that kernel's
+    small memory."""
+    return k.is_cpu and k.dtype == torch.bfloat16 and 64 < q.shape[2] <= k.shape[2] <= 512
+
+
+def product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, block: int = 128) -> Tensor:
+    """Causal attention as plain products, with `bias` (..., queries, keys) added to the scores.
+
+    Each block of queries leaves out the keys after it.
+    """
+    queries, keys = q.shape[2], k.shape[2]
+    future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
+    bias = bias.to(v.dtype).masked_fill(future, -torch.inf)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    q, end, outputs = q * q.shape[-1] ** -0.5, keys - queries, []
+    for some, their_bias in zip(q.split(block, dim=2), bias.split(block, dim=-2), strict=True):
+        end += some.shape[2]
+        scores = some @ k[:, :, :end].mT + their_bias[..., :end]
+        outputs.append(scores.softmax(dim=-1) @ v[:, :, :end])
+    return torch.cat(outputs, dim=2)
 
 
 def attention(

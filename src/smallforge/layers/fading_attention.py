@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import causal_attention
+from .attention import causal_attention, product_attention, products_are_faster
 
 _EXTRA = 8  # fused kernels want a head size that is a multiple of 8
 _NEGLIGIBLE = 20.0  # a key that scores this far below another weighs under 3e-9 of it
@@ -17,8 +17,7 @@ _NEGLIGIBLE = 20.0  # a key that scores this far below another weighs under 3e-9
 
 def written_out_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> Tensor:
     """The reference: the bias as a matrix."""
-    positions = torch.arange(k.shape[2], device=q.device)
-    distance = positions[-q.shape[2] :, None] - positions
+    distance = _distances(q, k)
     scores = q @ k.mT / math.sqrt(q.shape[-1]) - rates[:, None, None] * distance
     return scores.masked_fill(distance < 0, -math.inf).softmax(dim=-1) @ v
 
@@ -29,6 +28,8 @@ def fading_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, block: int 
     j counts from the start of each block of queries, so rounding does not grow with the length.
     """
     size, keys = q.shape[-1], k.shape[2]
+    if products_are_faster(q, k):
+        return product_attention(q, k, v, -rates[:, None, None] * _distances(q, k))
     scale = 1 / math.sqrt(size)
     reach = keys if keys <= 2 * block else _reach(q, k, rates, scale)
     start, outputs = keys - q.shape[2], []
@@ -45,6 +46,11 @@ def fading_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, block: int 
         outputs.append(mixed[..., :size])
         start = end
     return torch.cat(outputs, dim=2)
+
+
+def _distances(q: Tensor, k: Tensor) -> Tensor:
+    positions = torch.arange(k.shape[2], device=q.device)
+    return positions[-q.shape[2] :, None] - positions
 
 
 def _in_parts(bias: Tensor, dtype: torch.dtype) -> Tensor:

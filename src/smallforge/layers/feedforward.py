@@ -1,6 +1,9 @@
 """Projections, and the feed-forward networks built from them."""
 
+import functools
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,15 +11,43 @@ from torch import Tensor, nn
 
 
 class Projection(nn.Linear):
+    """`F.linear`, by a faster route where a CPU has one."""
+
     def forward(self, input: Tensor) -> Tensor:
-        if input.numel() > self.in_features or not input.is_cpu or self.weight.numel() < 2**17:
-            return F.linear(input, self.weight)
-        # One token, as in decoding. The CPU's matrix-vector kernel leaves all cores but one idle,
-        # and a batch of slices of the matrix does not.
-        parts = math.gcd(self.out_features, torch.get_num_threads())
-        slices = self.weight.view(parts, -1, self.in_features)
-        product = torch.bmm(slices, input.reshape(1, -1).T.expand(parts, -1, -1))
-        return product.view(*input.shape[:-1], -1)
+        if input.is_cpu and self.weight.numel() >= 2**17 and not torch.compiler.is_compiling():
+            rows = input.numel() // self.in_features
+            if rows == 1:
+                return sliced_linear(input, self.weight)
+            full = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+            # Each new shape costs oneDNN milliseconds, so ragged batches are left out.
+            large = rows % 256 == 0 and rows * self.weight.numel() >= 2**28
+            if full and large and _mkl_is_narrow():
+                return convolved_linear(input, self.weight)
+        return F.linear(input, self.weight)
+
+
+def sliced_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """One token, as in decoding. The CPU's matrix-vector kernel leaves all cores but one idle, and
+    a batch of slices of the matrix does not."""
+    parts = math.gcd(len(weight), torch.get_num_threads())
+    slices = weight.view(parts, -1, weight.shape[1])
+    return torch.bmm(slices, x.reshape(1, -1).T.expand(parts, -1, -1)).view(*x.shape[:-1], -1)
+
+
+def convolved_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """A 1 x 1 convolution, which torch gives to oneDNN. It gives a float32 product to MKL."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) < len(weight):  # the filter is repacked on every call, so it is the smaller one
+        return convolved_linear(weight, rows).T.contiguous().view(*x.shape[:-1], -1)
+    image = rows[None, :, None].permute(0, 3, 1, 2)
+    return F.conv2d(image, weight[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+@functools.cache
+def _mkl_is_narrow() -> bool:
+    """Whether this is an AMD CPU with AVX-512, where oneDNN is the faster of the two."""
+    abilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in abilities.get("cpu_name", "") and bool(abilities.get("avx512_f"))
 
 
 def projection(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:

@@ -8,7 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.attention import attention, merge_heads, split_heads
+from ..layers.attention import (
+    attention,
+    merge_heads,
+    product_attention,
+    products_are_faster,
+    split_heads,
+)
 from ..layers.cache import Cache, State, advance, extend, state_of
 from ..layers.dropout import Dropout
 from ..layers.feedforward import projection
@@ -109,7 +115,10 @@ class MeshAttention(nn.Module):
             faded = F.logsigmoid(-fractions * self.decay[:, None])
             bias = bias + faded[:, distance.clamp(min=0)].transpose(0, 1)
         q = split_heads(active.in_rows(self.query(active.take(x))), config.heads)
-        out: Tensor = self.out(active.from_rows(merge_heads(attention(q, k, v, bias))))
+        attend = (
+            product_attention if active.where is None and products_are_faster(q, k) else attention
+        )
+        out: Tensor = self.out(active.from_rows(merge_heads(attend(q, k, v, bias))))
         return out
 
     def _mesh(self, similarity: Tensor, distance: Tensor) -> Tensor:
