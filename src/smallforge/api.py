@@ -67,7 +67,7 @@ def resume(
     **options: Any,
 ) -> Result:
     """Go on with an interrupted run. A run on the Hub is first fetched into `output_dir`."""
-    if not Path(run).expanduser().exists() and remote.could_be_repository(str(run)):
+    if remote.names_repository(run):
         run = remote.fetch_run(str(run), Path(output_dir or Path("runs", Path(run).name)))
     elif output_dir:
         raise InputError(

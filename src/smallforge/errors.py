@@ -28,6 +28,11 @@ class Interrupted(SmallforgeError):
         self.exit_status = 128 + signal_number
 
 
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the pages of advice after it."""
+    return str(error).strip().partition("\n")[0]
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, or else all of them."""
     names = sorted(known)

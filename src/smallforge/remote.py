@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from smallforge.cache import cache_path
-from smallforge.errors import InputError
+from smallforge.errors import InputError, first_line
 from smallforge.files import refuse_filled, replacing
 
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -14,6 +14,10 @@ REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 def could_be_repository(name: str) -> bool:
     return bool(REPOSITORY.fullmatch(name)) and not Path(name.partition("/")[0]).exists()
+
+
+def names_repository(run: str | os.PathLike[str]) -> bool:
+    return not Path(run).expanduser().exists() and could_be_repository(str(run))
 
 
 def fetch_file(repository: str, name: str) -> Path:
@@ -55,7 +59,7 @@ def fetch_run(repository: str, destination: Path | None = None) -> Path:
 
 
 def _not_served(repository: str, error: Exception) -> InputError:
-    cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    cause = first_line(error.__cause__ or error)
     return InputError(
         f"{repository} is no local path, and the Hub did not serve it: {cause}\n"
         "Check the path or name, your connection, and HF_TOKEN if it is private."
@@ -64,5 +68,4 @@ def _not_served(repository: str, error: Exception) -> InputError:
 
 def local_run(run: str | os.PathLike[str]) -> Path:
     """`run` itself, or the fetched copy if it is a name on the Hub."""
-    path = Path(run).expanduser()
-    return fetch_run(str(run)) if not path.exists() and could_be_repository(str(run)) else path
+    return fetch_run(str(run)) if names_repository(run) else Path(run).expanduser()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
 from smallforge.data.tables import Row
-from smallforge.errors import InputError, SmallforgeError
+from smallforge.errors import InputError, SmallforgeError, first_line
 
 SHORT_NAMES = {
     "wikitext-2": ("Salesforce/wikitext", "wikitext-2-raw-v1"),
@@ -33,7 +33,7 @@ class Stream(NamedTuple):
             for number, values in enumerate(stream, start=1):
                 yield Row(f"{self.repository}, row {number}", values)
         except Exception as error:  # the client has a dozen unrelated ways to fail
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             if number:
                 raise SmallforgeError(
                     f"The stream of {self.repository} broke after row {number}: {cause}\n"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smallforge.errors import InputError
+from smallforge.errors import InputError, first_line
 from smallforge.layers.cache import Cache, advance
 from smallforge.models.base import Features, LanguageModel
 
@@ -22,7 +22,7 @@ def load_pretrained(name: str, dropout: float) -> "Pretrained":
             name, dtype=torch.float32, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(f"{name} cannot be loaded as a causal language model: {cause}") from None
     return Pretrained(module, dropout)
 

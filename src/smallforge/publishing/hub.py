@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, get_token
 
 from smallforge.console import log
-from smallforge.errors import InputError, SmallforgeError
+from smallforge.errors import InputError, SmallforgeError, first_line
 from smallforge.files import PARTIAL, remove
 from smallforge.publishing.card import model_card
 from smallforge.remote import REPOSITORY
@@ -51,7 +51,7 @@ class Destination:
                 commit_message="Upload from smallforge",
             )
         except Exception as error:  # the client has a dozen unrelated ways to fail
-            cause = str(error).strip().partition("\n")[0].replace(self._token or "", "...")
+            cause = first_line(error).replace(self._token or "", "...")
             raise SmallforgeError(f"The upload to {self.repository} failed: {cause}") from None
         finally:
             remove(staged)
