@@ -12,7 +12,13 @@ import torch
 from safetensors.torch import load_file
 
 from smallforge.api import settings_of
+from smallforge.config.layering import validate
 from smallforge.config.settings import ModelSettings
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.data.windows import Synthetic
+from smallforge.experiments.drills import loop_on
+from smallforge.machine import Machine
 from smallforge.models import registry
 from smallforge.training import job
 from smallforge.training.job import Hooks
@@ -78,6 +84,14 @@ def random_model(name, vocab_size=23, spread=0.15, **options):
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=spread)
     return model.eval()
+
+
+def queueing_loop(name, device):
+    """A loop on random ids that has taken no step yet."""
+    model = random_model(name, ngram_order=3, ngram_rows=50).to(device)
+    settings = validate({"training.max_steps": 100, "training.grad_accum": 2})
+    rows, vocabulary = Synthetic(23, 32, validation=False), Vocabulary(Tokenizer.of_ids(23))
+    return loop_on(rows, model, vocabulary, settings, Machine(torch.device(device)))
 
 
 def final_weights(run):

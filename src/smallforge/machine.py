@@ -26,12 +26,24 @@ class Machine:
 
     @classmethod
     def pick(cls, device: str = "auto", precision: str = "auto") -> "Machine":
-        chosen = pick_device(device)
-        if precision == "auto" and chosen.type == "cuda":
+        machine = cls(pick_device(device))
+        machine.set_precision(precision)
+        return machine
+
+    def set_precision(self, precision: str) -> None:
+        if precision == "auto" and self.device.type == "cuda":
             precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
         elif precision == "cuda-fp16":
-            precision = "fp16" if chosen.type == "cuda" else "fp32"
-        return cls(chosen, _DTYPES.get(precision, torch.float32))
+            precision = "fp16" if self.device.type == "cuda" else "fp32"
+        self.dtype = _DTYPES.get(precision, torch.float32)
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the host queues a whole step without reading from the device.
+
+        Not on MPS, whose fused AdamW ignores the flag that skips a step.
+        """
+        return self.device.type not in ("cpu", "mps")
 
     def join(self) -> None:
         """Meet the other processes, if there are any, and set the device up for training."""

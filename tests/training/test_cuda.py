@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import LANGUAGE_MODELS, PAIRS, TINY, train_until_crash
+from helpers import LANGUAGE_MODELS, PAIRS, TINY, queueing_loop, train_until_crash
 
 import smallforge
 
@@ -19,6 +19,18 @@ def test_cuda_learns_what_the_cpu_does(text, name, extra):
         result.val_loss, abs=0.05
     )
     assert smallforge.load(result.run_dir, device="cuda").complete("the", temperature=0).token_ids
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_the_host_does_not_wait_within_a_step(name):
+    loop = queueing_loop(name, "cuda")
+    loop.train_step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, figures, _ = loop.queue_step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures["grad_norm"] > 0
 
 
 def test_a_run_resumes_with_its_random_state(text):

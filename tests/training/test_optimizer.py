@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -9,20 +10,26 @@ from torch import nn
 from torch.testing import assert_close
 
 from smallforge.config.settings import OptimizerSettings
-from smallforge.training.optimizer import Optimizer, orthogonalise
+from smallforge.training.newton_schulz import orthogonalise
+from smallforge.training.optimizer import Optimizer
 from smallforge.training.schedule import Schedule, warmup_steps
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-6), ("muon", 1e-3)])
-def test_updates_match_those_of_torch(name, tolerance):
+@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-6), ("muon", 2e-4)])
+def test_updates_match_those_of_torch(name, tolerance, monkeypatch):
     torch.manual_seed(0)
     ours = nn.Linear(16, 24, bias=False)
     theirs = copy.deepcopy(ours)
     optimizer = Optimizer(ours, OptimizerSettings(name=name, lr=0.01), 999, torch.float32)
     if name == "adamw":
         peer = torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.95), weight_decay=0.1)
-    else:
-        peer = torch.optim.Muon(theirs.parameters(), 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw")
+    else:  # the two use other polynomials, so both are run until they converge
+        converged = partial(orthogonalise, steps=8)
+        monkeypatch.setattr("smallforge.training.optimizer.orthogonalise", converged)
+        options = {"ns_coefficients": (1.5, -0.5, 0), "ns_steps": 20}
+        peer = torch.optim.Muon(
+            theirs.parameters(), 0.01, 0.1, 0.9, adjust_lr_fn="match_rms_adamw", **options
+        )
     for gradient in torch.randn(4, 24, 16):
         ours.weight.grad, theirs.weight.grad = gradient.clone(), gradient.clone()
         optimizer.step(1, 1)
@@ -30,11 +37,26 @@ def test_updates_match_those_of_torch(name, tolerance):
     assert_close(ours.weight, theirs.weight, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(8, 8), (64, 16), (16, 64)])
-def test_singular_values_end_near_one(shape):
+@given(
+    st.sampled_from([(8, 8), (20, 16), (64, 16), (16, 64), (1, 9)]),
+    st.sampled_from([(torch.float32, 0.19), (torch.bfloat16, 0.3)]),
+    st.floats(-2, 0),
+    st.sampled_from([1e-8, 1.0, 1e6]),
+)
+def test_singular_values_end_near_one_and_keep_their_vectors(shape, precision, smallest, scale):
     torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalise(torch.randn(3, *shape), torch.float32))
-    assert 0.6 < values.min() < values.max() < 1.25
+    (dtype, tolerance), (u, _, v) = precision, torch.linalg.svd(torch.randn(3, *shape), False)
+    matrices = u * torch.logspace(0, smallest, min(shape)) * scale @ v
+    error = orthogonalise(matrices, dtype).float() - u @ v
+    assert torch.linalg.matrix_norm(error, 2).max() < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rank", [0, 1, 4])
+def test_a_matrix_of_low_rank_does_not_blow_up(rank, dtype):
+    torch.manual_seed(0)
+    found = orthogonalise(torch.randn(4, 128, rank) @ torch.randn(4, rank, 512), dtype)
+    assert torch.linalg.matrix_norm(found.float(), 2).max() <= (1.25 if rank else 0)
 
 
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
@@ -82,11 +104,3 @@ def test_the_table_is_emptied_about_once_a_pass_and_its_last_stretch_is_whole(pe
     lengths = [end - start for start, end in zip(starts, [*starts[1:], steps], strict=True)]
     assert max(lengths) <= 1.02 * per_pass + 1
     assert len(lengths) == 1 or lengths[-1] == per_pass
-
-
-@pytest.mark.parametrize("rank", [1, 4, 16])
-def test_iterating_on_the_gram_matrix_equals_the_plain_iteration(rank):
-    torch.manual_seed(0)
-    matrices = torch.randn(2, 16, rank) @ torch.randn(2, rank, 64)
-    expected = orthogonalise(matrices, torch.float64).float()
-    assert_close(orthogonalise(matrices, torch.float32), expected, atol=5e-3, rtol=0)

@@ -105,9 +105,9 @@ def resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks) -> Resul
     if any(key in overrides for key in _LENGTHS):
         overrides = dict.fromkeys(_LENGTHS) | overrides
     with folder.locked() if is_first_rank() else nullcontext():
-        if folder.record_file.is_file():
-            _refuse_changes(folder.read_settings().flat(), folder.read_settings(overrides))
         settings = folder.read_settings(overrides)
+        if folder.record_file.is_file():
+            _refuse_changes(folder.read_settings().flat(), settings)
         make_absolute(settings)
         return _proceed(folder if is_first_rank() else None, settings, hooks, resuming=True)
 
@@ -126,7 +126,7 @@ def _proceed(
             log.setLevel(logging.ERROR)
         folder, settings, resuming = machine.gather((folder, settings, resuming))[0]
         assert folder
-        machine.dtype = Machine.pick(settings.training.device, settings.training.precision).dtype
+        machine.set_precision(settings.training.precision)
         make = hooks.callbacks(settings) if hooks.callbacks and machine.rank == 0 else None
         if resuming:
             trusted_settings(folder, settings, hooks.trust)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from smallforge.config.settings import Settings
-from smallforge.data.batches import Feed, Step
+from smallforge.data.batches import Batch, Feed, Step
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import count_bytes
 from smallforge.layers.cache import Cache
@@ -78,6 +78,7 @@ class Loop:
         self.carried: list[Cache] = []
         self.row: Row = {}
         self.lr = 0.0
+        self._fetched: dict[int, tuple[Step, list[Batch]]] = {}
 
     @property
     def progress(self) -> float:
@@ -110,31 +111,42 @@ class Loop:
                 callback.close()
 
     def train_step(self) -> Row:
-        started, state = time.perf_counter(), self.state
-        factors = self._rate_factors()
-        step = self.feed[state.step]
-        detailed = self._next_is_logged()
-        figures, statistics = self._accumulate(step, detailed)
-        gradient_norm = self.optimizer.gradient_norm() / state.loss_scale
-        # The step's one wait for the device: whether to update depends on these numbers.
-        *sums, norm = torch.stack([*figures.values(), gradient_norm]).tolist()
-        totals = dict(zip(figures, sums, strict=True))
-        good = math.isfinite(norm) and math.isfinite(totals["loss"])
+        started = time.perf_counter()
+        step, figures, statistics = self.queue_step()
+        # The one wait for the device, once the whole step and the next batch are queued.
+        totals = dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+        norm = totals.pop("grad_norm")
+        good = math.isfinite(norm + totals["loss"])
         if good:
-            clip = self.settings.optimizer.clip
-            self.optimizer.scale_gradients(
-                (clip / norm if 0 < clip < norm else 1) / state.loss_scale
-            )
-            self.optimizer.step(*factors)
             self.model.absorb({name: self.machine.sum(s) for name, s in statistics.items()})
         else:
             self.carried = []
-        self.optimizer.zero_grad()
-        if detailed:
-            self.machine.synchronize()  # so that the speed in the log is true
         self._count(step, totals, good, time.perf_counter() - started)
         details = {k: v / step.targets for k, v in totals.items() if k not in ("loss", "bytes")}
         return details | {"grad_norm": norm} if good else {"skipped": True}
+
+    def queue_step(self) -> tuple[Step, dict[str, Tensor], dict[str, Tensor]]:
+        """All of a step's work on the device. Returns its figures and statistics, still unread."""
+        number, factors = self.state.step, self._rate_factors()
+        step, batches = self._fetched.get(number) or self._fetch(number)
+        figures, statistics = self._accumulate(step, batches, self._next_is_logged())
+        figures["grad_norm"] = norm = self.optimizer.gradient_norm() / self.state.loss_scale
+        skip = ~(norm + figures["loss"]).isfinite()
+        clip = self.settings.optimizer.clip or math.inf
+        scale = (clip / norm).clamp(max=1) / self.state.loss_scale
+        if self.machine.runs_ahead:
+            self.optimizer.scale_gradients(scale)
+            self.optimizer.step(*factors, skip)
+            self._fetched = {number + 1: self._fetch(number + 1)}
+        elif not skip:
+            self.optimizer.scale_gradients(scale.item())
+            self.optimizer.step(*factors)
+        self.optimizer.zero_grad()
+        return step, figures, statistics
+
+    def _fetch(self, number: int) -> tuple[Step, list[Batch]]:
+        step = self.feed[number]
+        return step, [batch.to(self.machine.device) for batch in step.batches]
 
     def _rate_factors(self) -> tuple[float, float]:
         state, settings, progress = self.state, self.settings.optimizer, self.progress
@@ -148,7 +160,7 @@ class Loop:
         return factor, self.schedule.table_factor(progress)
 
     def _accumulate(
-        self, step: Step, detailed: bool
+        self, step: Step, batches: list[Batch], detailed: bool
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Gradients of the mean loss over all the step's targets, however they are divided up."""
         machine, state = self.machine, self.state
@@ -157,23 +169,21 @@ class Loop:
             self.carried = [Cache() for _ in step.batches]
         figures: dict[str, Tensor] = {}
         statistics: dict[str, Tensor] = {}
-        for index, batch in enumerate(step.batches):
+        for index, batch in enumerate(batches):
             cache = self.carried[index] if self.carried else None
             waits = machine.ranks > 1 and index < len(step.batches) - 1
             with getattr(self.objective, "no_sync", nullcontext)() if waits else nullcontext():
                 with machine.autocast():
-                    loss, sums, new = self.objective(batch.to(machine.device), cache, detailed)
+                    loss, sums, new = self.objective(batch, cache, detailed)
                 (loss * weight).backward()
-            sums["bytes"] = torch.full(
-                (), float(count_bytes(batch, self.vocabulary)), device=loss.device
-            )
             figures = {name: figures.get(name, 0) + value for name, value in sums.items()}
             statistics = {name: statistics.get(name, 0) + value for name, value in new.items()}
             if cache is not None:
                 cache.detach()
-        return dict(
-            zip(figures, machine.sum(torch.stack([*figures.values()])), strict=True)
-        ), statistics
+        size = sum(count_bytes(batch, self.vocabulary) for batch in step.batches)
+        figures["bytes"] = torch.full((), float(size), device=machine.device)
+        on_all_ranks = machine.sum(torch.stack([*figures.values()]))
+        return dict(zip(figures, on_all_ranks, strict=True)), statistics
 
     def _next_is_logged(self) -> bool:
         """Whether the coming step may get a row. Only then are the costlier figures worked out."""

@@ -16,32 +16,10 @@ from torch.optim.adamw import adamw
 from smallforge.config.settings import OptimizerSettings
 from smallforge.layers.embedding import NgramTable
 from smallforge.shards import is_sharded, local, own_rows, whole
+from smallforge.training.newton_schulz import orthogonalise
 
 Named = dict[str, nn.Parameter]
 _MUON_BATCH = 2**25  # weights that are orthogonalised at once
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-
-
-def orthogonalise(matrices: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
-    """Push the singular values of each matrix in (count, rows, columns) toward 1."""
-    a, b, c = _NEWTON_SCHULZ
-    tall = matrices.shape[1] > matrices.shape[2]
-    x = matrices.mT if tall else matrices
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
-    if dtype == torch.float32 and x.shape[2] > 1.5 * x.shape[1]:
-        # The same iteration on the small Gram matrix alone, which half precision cannot bear.
-        gram, product = x @ x.mT, None
-        for step in range(steps):
-            factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-            factor.diagonal(dim1=1, dim2=2).add_(a)
-            product = factor if product is None else factor @ product
-            gram = factor @ gram @ factor if step < steps - 1 else gram
-        x = x if product is None else product @ x
-    else:
-        for _ in range(steps):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
 
 
 @dataclass
@@ -118,8 +96,8 @@ class Optimizer:
             return (norm.square() + squared).sqrt()
         return norm
 
-    def scale_gradients(self, factor: float) -> None:
-        if factor != 1:
+    def scale_gradients(self, factor: float | Tensor) -> None:
+        if isinstance(factor, Tensor) or factor != 1:
             torch._foreach_mul_(list(map(local, self._gradients())), factor)
 
     def _gradients(self) -> list[Tensor]:
@@ -140,16 +118,23 @@ class Optimizer:
             self.state[f"square.{name}"].zero_()
 
     @torch.no_grad()
-    def step(self, factor: float, table_factor: float) -> None:
-        """Update at these multiples of the peak rates."""
-        settings, groups = self.settings, self.groups
-        self._adamw(groups.decayed, settings.lr * factor, settings.weight_decay)
-        self._adamw(groups.undecayed, settings.lr * factor, 0.0)
-        self._muon(groups.matrices, settings.lr * factor)
+    def step(self, factor: float, table_factor: float, skip: Tensor | None = None) -> None:
+        """Update at these multiples of the peak rates.
+
+        `skip` is a boolean on the device. If true nothing changes, and the host need not know.
+        """
+        settings, groups, lr = self.settings, self.groups, self.settings.lr * factor
+        if skip is not None:
+            for grad in map(local, self._gradients()):
+                grad.masked_fill_(skip, 0)
+            skip = skip.float()
+        self._adamw(groups.decayed, lr, settings.weight_decay, skip)
+        self._adamw(groups.undecayed, lr, 0.0, skip)
+        self._muon(groups.matrices, lr, 1.0 if skip is None else 1 - skip)
         for name, weight, grad in _with_gradients(groups.tables):
             self._rows(weight, grad, self.state[f"square.{name}"], settings.ngram_lr * table_factor)
 
-    def _adamw(self, group: Named, lr: float, weight_decay: float) -> None:
+    def _adamw(self, group: Named, lr: float, weight_decay: float, skip: Tensor | None) -> None:
         if not (found := list(_with_gradients(group))):
             return
         names, weights, grads = zip(*found, strict=True)
@@ -165,6 +150,7 @@ class Optimizer:
             [],
             steps,
             fused=True,
+            found_inf=skip,
             amsgrad=False,
             beta1=self.settings.betas[0],
             beta2=self.settings.betas[1],
@@ -174,12 +160,15 @@ class Optimizer:
             maximize=False,
         )
 
-    def _muon(self, group: Named, lr: float) -> None:
+    def _muon(self, group: Named, lr: float, taken: float | Tensor) -> None:
+        """`taken` is 1, or 0 for a skipped step, whose gradients are zero."""
         momentum = self.settings.momentum
+        fresh, carried = (1 - momentum) * taken, momentum * taken
+        decay = 1 - lr * self.settings.weight_decay * taken
         by_shape = defaultdict(list)
         for name, weight, grad in _with_gradients(group):
-            mean = local(self.state[f"mean.{name}"]).lerp_(local(grad), 1 - momentum)
-            local(grad).lerp_(mean, momentum)
+            mean = local(self.state[f"mean.{name}"]).lerp_(local(grad), fresh)
+            local(grad).lerp_(mean, carried)
             by_shape[weight.shape].append((weight, grad))
         for shape, pairs in by_shape.items():
             # An RMS of 0.2, as AdamW's updates have, so that one rate suits both.
@@ -187,8 +176,7 @@ class Optimizer:
             for batch in (pairs[at : at + count] for at in range(0, len(pairs), count)):
                 updates = orthogonalise(torch.stack([whole(grad) for _, grad in batch]), self.dtype)
                 for (weight, _), update in zip(batch, updates, strict=True):
-                    decayed = local(weight).mul_(1 - lr * self.settings.weight_decay)
-                    decayed.add_(own_rows(update, weight), alpha=-lr * size)
+                    local(weight).mul_(decay).add_(own_rows(update, weight), alpha=-lr * size)
 
     def _rows(self, weight: Tensor, grad: Tensor, square: Tensor, lr: float) -> None:
         """RMSprop with one scale a row, which moves only the rows that were looked up."""

@@ -87,7 +87,7 @@ def begin(settings: Settings, folder: RunFolder, machine: Machine, hooks: Hooks)
         timed = build if model is None else lambda _: model
         plan = Planner(settings, corpus, machine, deadline, timed, from_scratch=base is None).plan()
         settings, record["choices"] = plan.settings, plan.choices
-        machine.dtype = Machine.pick(settings.training.device, settings.training.precision).dtype
+        machine.set_precision(settings.training.precision)
         log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in plan.choices.items()))
     train = examples_of(corpus, "train", settings.data, settings.training.seq_len)
     model = build(settings) if model is None else model
