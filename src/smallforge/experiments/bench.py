@@ -94,7 +94,7 @@ class Bench:
         switch_off_dropout(model)
         self.length = next((n for n in (67, 64, 32, 16) if self.accepts(n)), 8)
         self.logits(self.ids(1, self.length))  # if it takes no length at all, this says why
-        if sum(weight.numel() for weight in model.parameters()) < 2e7:
+        if not is_large(model):
             self._set_dtype(torch.float64)
             if not self.accepts(self.length):
                 self._set_dtype(torch.float32)
@@ -170,6 +170,11 @@ class Bench:
 
     def differs(self, first: Tensor, second: Tensor) -> bool:
         return difference(first, second) > self.tolerance
+
+
+def is_large(model: LanguageModel) -> bool:
+    """Whether checks have to go easy on time and memory."""
+    return sum(weight.numel() for weight in model.parameters()) > 2e7
 
 
 def difference(first: Tensor, second: Tensor) -> float:

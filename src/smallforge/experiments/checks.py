@@ -20,6 +20,7 @@ from smallforge.experiments.bench import (
     WithoutNoise,
     difference,
     features_of,
+    is_large,
     shake,
     source_cache,
     switch_off_dropout,
@@ -33,20 +34,14 @@ from smallforge.models.base import LanguageModel
 from smallforge.models.own_class import OwnModel
 from smallforge.runs.tensors import load_into, read_tensors, weights_of, write_tensors
 
-_LARGE = 2e7
-
 
 class Finding(NamedTuple):
     status: Literal["pass", "fail", "skip"]
     detail: str
 
 
-def _is_large(model: LanguageModel) -> bool:
-    return sum(weight.numel() for weight in model.parameters()) > _LARGE
-
-
 def _most(subject: Subject) -> int:
-    return max(subject.seq_len, 256 if _is_large(subject.copy()) else LONG_INPUTS[0])
+    return max(subject.seq_len, 256 if is_large(subject.copy()) else LONG_INPUTS[0])
 
 
 def _shaken(subject: Subject, *, training: bool = False, seed: int = 0) -> Bench:
@@ -181,7 +176,7 @@ def numerics(subject: Subject) -> Finding:
 
 def overfit(subject: Subject) -> Finding:
     lowest, goal = float("inf"), 0.5
-    large = _is_large(subject.copy())
+    large = is_large(subject.copy())
     for name, rate in (
         (("adamw", 2e-4),) if large else (("muon", 0.01), ("adamw", 3e-3), ("adamw", 0.05))
     ):
