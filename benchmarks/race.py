@@ -3,12 +3,14 @@
     python benchmarks/race.py FOLDER --shares 20 10 1 --seeds 3 --minutes 10
 
 FOLDER has train.txt and val.txt, or is `python-code`. For each share N, smallforge gets 1/N of the
-time that the baseline took. Both are scored on the whole validation file.
+time that the baseline took. Both are scored on the whole validation file, and every figure is the
+median over the seeds.
 """
 
 import argparse
 import statistics
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness import python, say, smallforge
@@ -25,6 +27,13 @@ def write_python_code(folder: Path) -> Path:
     return folder
 
 
+def baseline(data: Path, seed: int) -> tuple[float, float]:
+    script = Path(__file__).with_name("plain_recipe.py")
+    finished = python(script, data / "train.txt", data / "val.txt", "--seed", seed)
+    say(seed=seed, seconds=finished.seconds, **finished.result)
+    return finished.seconds, finished.result["loss"]
+
+
 def attempt(data: Path, seconds: float, seed: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as run:
         flags = ["--dataset", data / "train.txt", "--val-dataset", data / "val.txt"]
@@ -35,25 +44,27 @@ def attempt(data: Path, seconds: float, seed: int) -> tuple[float, float]:
     return trained.seconds, loss
 
 
+def medians(runs: Iterable[tuple[float, float]]) -> list[float]:
+    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("--shares", type=float, nargs="*", default=[20, 10, 1])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--minutes", type=float, help="also one run with this budget")
+    parser.add_argument("--minutes", type=float, help="also runs with this budget")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         code = args.folder == "python-code"
         data = write_python_code(Path(scratch)) if code else Path(args.folder)
-        script = Path(__file__).with_name("plain_recipe.py")
-        baseline = python(script, data / "train.txt", data / "val.txt")
-        say(baseline_seconds=baseline.seconds, baseline_loss=baseline.result["loss"])
-        for share in args.shares:
-            found = [attempt(data, baseline.seconds / share, seed) for seed in range(args.seeds)]
-            seconds, loss = map(statistics.median, zip(*found, strict=True))
-            say(share=share, median_loss=loss, times_faster=baseline.seconds / seconds)
-        if args.minutes:
-            attempt(data, 60 * args.minutes, 0)
+        seeds = range(args.seeds)
+        allowed, loss = medians(baseline(data, seed) for seed in seeds)
+        say(baseline_seconds=allowed, baseline_loss=loss)
+        budgets = [allowed / share for share in args.shares]
+        for budget in budgets + ([60 * args.minutes] if args.minutes else []):
+            seconds, loss = medians(attempt(data, budget, seed) for seed in seeds)
+            say(median_seconds=seconds, median_loss=loss, times_faster=allowed / seconds)
 
 
 if __name__ == "__main__":
