@@ -12,6 +12,7 @@ from helpers import PAIRS, TINY, as_flags, assert_same_weights, log_of, train_un
 import smallforge
 
 EXACT = {"model.dropout": 0, "optimizer.eps": 1e-4, "evaluation.batch_size": 7}
+NGRAMS = {"set": EXACT | {"model.ngram_order": 3}}
 SHORT = TINY | {"max_steps": 6, "log_every": 1, "save_every": 3, "grad_accum": 2, "set": EXACT}
 
 
@@ -40,6 +41,7 @@ def on_two_ranks(*arguments, **options):
 def result_of(process):
     out, err = process.communicate(timeout=200)
     assert process.returncode == 0, err
+    assert "Warning:" not in err
     return json.loads(out)
 
 
@@ -55,8 +57,8 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize(
     ("data", "changes"),
     [
-        ("text", {"parallel": "ddp", "optimizer": "muon", "set": EXACT | {"model.ngram_order": 3}}),
-        ("text", {"parallel": "fsdp", "optimizer": "muon", "model": "cozet"}),
+        ("text", {"parallel": "ddp", "optimizer": "muon"} | NGRAMS),
+        ("text", {"parallel": "fsdp", "optimizer": "muon", "model": "cozet"} | NGRAMS),
         ("text", {"parallel": "fsdp", "optimizer": "adamw", "model": "tmt"}),
         ("chats", {"optimizer": "adamw", "seq_len": 200, "batch_size": 28}),
         ("sentence_pairs", PAIRS | {"seq_len": 40}),

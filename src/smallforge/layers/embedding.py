@@ -9,14 +9,16 @@ from .cache import State, with_history
 _MULTIPLIER, _MODULUS = 1_000_003, 2**31 - 1
 
 
-class NgramTable(nn.Module):
-    """For each n from 2 to `order`, the last n tokens are hashed to one of `rows` vectors."""
+class NgramTable(nn.EmbeddingBag):
+    """For each n from 2 to `order`, the last n tokens are hashed to one of `rows` vectors.
+
+    DDP takes a sparse gradient only from torch's own embedding classes.
+    """
 
     def __init__(self, order: int, rows: int, width: int, dropout: float) -> None:
-        super().__init__()
+        table = torch.zeros((order - 1) * rows, width)
+        super().__init__(len(table), width, mode="sum", _weight=table)
         self.order, self.rows, self.dropout = order, rows, dropout
-        self.sparse = False
-        self.weight = nn.Parameter(torch.zeros((order - 1) * rows, width))
 
     def slots(self, ids: Tensor, state: State | None) -> Tensor:
         """The table rows (batch, time, order - 1) of each position."""
@@ -27,15 +29,12 @@ class NgramTable(nn.Module):
             slots.append(code % self.rows + (back - 1) * self.rows)
         return torch.stack(slots, dim=-1)
 
-    def forward(self, ids: Tensor, state: State | None) -> Tensor:
+    def forward(self, ids: Tensor, state: State | None) -> Tensor:  # type: ignore[override]
         slots = self.slots(ids, state).flatten(0, 1)
         kept = None
         if self.training and self.dropout:
             kept = F.dropout(self.weight.new_ones(slots.shape), self.dropout)
-        summed = F.embedding_bag(
-            slots, self.weight, mode="sum", sparse=self.sparse, per_sample_weights=kept
-        )
-        return summed.unflatten(0, ids.shape)
+        return super().forward(slots, per_sample_weights=kept).unflatten(0, ids.shape)
 
 
 class InputLayer(nn.Module):

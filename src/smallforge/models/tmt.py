@@ -67,7 +67,8 @@ class Active:
         return x.flatten(0, 1) if self.where is None else x[self.where]
 
     def put(self, x: Tensor, new: Tensor) -> Tensor:
-        return new.view_as(x) if self.where is None else x.index_put(self.where, new)
+        # FSDP warns of a block that returns a view.
+        return new.view_as(x).clone() if self.where is None else x.index_put(self.where, new)
 
     def in_rows(self, flat: Tensor) -> Tensor:
         """(tokens, ...) to (batch, most tokens in a row, ...), padded with zeros."""

@@ -28,15 +28,15 @@ def accelerate(loop: Loop) -> None:
         # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
         for block in blocks if isinstance(model, Decoder) else [model.core]:
             block.compile()
-    share_gradients(loop)
     use_sparse_tables(model, machine)
+    share_gradients(loop)
 
 
 def use_sparse_tables(model: nn.Module, machine: Machine) -> None:
     """A dense gradient for the n-gram table would cost a CPU more than the rest of the step."""
     for module in model.modules():
         if isinstance(module, NgramTable):
-            module.sparse = machine.device.type == "cpu" and machine.ranks == 1
+            module.sparse = machine.device.type == "cpu"
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

@@ -1,5 +1,6 @@
 """Many devices: DDP copies the model to each, and FSDP2 gives each a part of every block."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -55,6 +56,8 @@ def share_gradients(loop: Loop) -> None:
         from torch.nn.parallel import DistributedDataParallel
 
         outside = not isinstance(loop.model, Decoder)
-        loop.objective = DistributedDataParallel(
-            loop.objective, broadcast_buffers=False, find_unused_parameters=outside
-        )
+        # torch 2.13 warns of `broadcast_buffers`, and 2.11 does not know its successor.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            loop.objective = DistributedDataParallel(
+                loop.objective, broadcast_buffers=False, find_unused_parameters=outside
+            )
