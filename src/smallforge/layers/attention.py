@@ -19,10 +19,13 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     if scale is None and products_are_faster(q, k):
         return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
     queries, keys = q.shape[-2], k.shape[-2]
-    mask = None
-    if 1 < queries < keys:  # `is_causal` would align the first query with the first key
-        mask = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril(keys - queries)
+    # `is_causal` would align the first query with the first key.
+    mask = _visible(queries, keys, q.device) if 1 < queries < keys else None
     return attention(q, k, v, mask, causal=bool(queries == keys), scale=scale)
+
+
+def _visible(queries: int, keys: int, device: torch.device) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
 def products_are_faster(q: Tensor, k: Tensor) -> bool:
@@ -37,8 +40,7 @@ def product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, block: int 
     Each block of queries leaves out the keys after it.
     """
     queries, keys = q.shape[2], k.shape[2]
-    future = torch.ones(queries, keys, dtype=torch.bool, device=q.device).triu(keys - queries + 1)
-    bias = bias.to(v.dtype).masked_fill(future, -torch.inf)
+    bias = bias.to(v.dtype).masked_fill(~_visible(queries, keys, q.device), -torch.inf)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     q, end, outputs = q * q.shape[-1] ** -0.5, keys - queries, []
     for some, their_bias in zip(q.split(block, dim=2), bias.split(block, dim=-2), strict=True):
