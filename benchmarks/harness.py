@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,11 @@ def race(calls: dict[str, Callable[[], object]], rounds: int = 3) -> dict[str, f
             call()
             times[name].append(time.perf_counter() - started)
     return {name: statistics.median(found[1:]) for name, found in times.items()}
+
+
+def medians(runs: Iterable[Sequence[float]]) -> list[float]:
+    """Each figure's median over the runs."""
+    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
 
 
 def say(**figures: object) -> None:

@@ -4,7 +4,6 @@ python benchmarks/hot_path.py [step|vocabulary|generation|architectures]
 python benchmarks/hot_path.py budget TEXT_FILE
 """
 
-import statistics
 import sys
 import tempfile
 import time
@@ -12,7 +11,7 @@ from itertools import islice
 from unittest.mock import patch
 
 import torch
-from harness import race, say, smallforge
+from harness import medians, race, say, smallforge
 from steps import added_mb, our_loop, plain_step
 
 from smallforge.cli.process import tune
@@ -71,7 +70,7 @@ def budget(text: str) -> None:
         speeds = ours.result["tokens_per_second"], ours.result["tokens"] / ours.seconds
         say(seed=seed, plain=theirs, steps_alone=speeds[0], whole_process=speeds[1])
         ratios.append([speed / theirs for speed in speeds])
-    alone, whole = map(statistics.median, zip(*ratios, strict=True))
+    alone, whole = medians(ratios)
     say(ratio_of_steps_alone=alone, ratio_of_whole_process=whole)
 
 

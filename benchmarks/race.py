@@ -8,12 +8,10 @@ median over the seeds.
 """
 
 import argparse
-import statistics
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 
-from harness import python, say, smallforge
+from harness import medians, python, say, smallforge
 
 
 def write_python_code(folder: Path) -> Path:
@@ -42,10 +40,6 @@ def attempt(data: Path, seconds: float, seed: int) -> tuple[float, float]:
         loss = smallforge("eval", run, "--dataset", data / "val.txt").result["loss"]
     say(budget=seconds, seed=seed, seconds=trained.seconds, loss=loss, **trained.result)
     return trained.seconds, loss
-
-
-def medians(runs: Iterable[tuple[float, float]]) -> list[float]:
-    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
 
 
 def main() -> None:
