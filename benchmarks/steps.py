@@ -16,9 +16,9 @@ from smallforge.data.windows import Synthetic
 from smallforge.experiments.drills import loop_on
 from smallforge.layers.matrix_memory import recurrent_memory
 from smallforge.layers.rotary import rotary_frequencies, rotation
-from smallforge.machine import Machine
 from smallforge.models import registry
-from smallforge.models.base import Features
+from smallforge.models.language_model import Features
+from smallforge.system.machine import Machine
 from smallforge.training.loop import Loop
 
 

@@ -21,7 +21,7 @@ from smallforge.data.corpus import load_corpus
 from smallforge.data.examples import examples_of
 from smallforge.data.sequences import Sequences
 from smallforge.inference.beam import barred_tokens, length_limit
-from smallforge.machine import Machine
+from smallforge.system.machine import Machine
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule
 

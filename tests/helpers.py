@@ -18,8 +18,8 @@ from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.data.windows import Synthetic
 from smallforge.experiments.drills import loop_on
-from smallforge.machine import Machine
 from smallforge.models import registry
+from smallforge.system.machine import Machine
 from smallforge.training import job
 from smallforge.training.job import Hooks
 from smallforge.training.loop import Callback

@@ -1,15 +1,18 @@
 """Train small language models and translators."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from smallforge.errors import InputError, Interrupted, SmallforgeError
+from smallforge.system.errors import InputError, Interrupted, SmallforgeError
+from smallforge.system.old_names import OldNames
 
 if TYPE_CHECKING:
     from smallforge.api import finetune, load, prepare, resume, train
-    from smallforge.sharing import export, push, report
-    from smallforge.studies import check, compare, probe, tune
+    from smallforge.api.experiments import check, compare, probe, tune
+    from smallforge.api.publishing import export, push, report
 
+sys.meta_path.append(OldNames())
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
@@ -32,7 +35,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """The functions are imported on first use, so that `--help` stays quick."""
-    for module in ("api", "sharing", "studies") if name in __all__ else ():
+    for module in ("api", "api.publishing", "api.experiments") if name in __all__ else ():
         if function := getattr(import_module(f"smallforge.{module}"), name, None):
             return function
     raise AttributeError(f"module 'smallforge' has no attribute {name!r}")

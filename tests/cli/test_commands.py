@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, as_flags, log_of
 
 import smallforge
-from smallforge.console import printable
+from smallforge.system.console import printable
 
 
 def test_train_eval_and_generate_print_one_json_object(cli, text):

@@ -4,13 +4,13 @@ from helpers import instructions
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smallforge.cache import store_rows
 from smallforge.config.settings import DataSettings, TrainingSettings
 from smallforge.data.batches import IGNORE, Feed
 from smallforge.data.corpus import load_corpus
 from smallforge.data.examples import examples_of
 from smallforge.data.order import Shuffle
 from smallforge.data.windows import Synthetic, Windows
+from smallforge.system.disk_cache import store_rows
 
 
 @given(st.integers(1, 500) | st.integers(2**18, 2**19), st.integers(0, 99))

@@ -8,7 +8,7 @@ from loopback_hub import Hub
 
 import smallforge
 from smallforge.config.settings import DataSettings
-from smallforge.data import hub as streams
+from smallforge.data import hub_datasets as streams
 from smallforge.data.corpus import load_corpus
 
 TOKEN = "hf_notARealToken"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import smallforge
 from smallforge.config.settings import OptimizerSettings
-from smallforge.machine import Machine
+from smallforge.system.machine import Machine
 from smallforge.training.optimizer import Optimizer
 
 

@@ -10,8 +10,8 @@ import typer
 from smallforge import api
 from smallforge.cli import options, output
 from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
-from smallforge.console import log
-from smallforge.errors import InputError
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
 
 
 @with_flags(options.SAMPLING)

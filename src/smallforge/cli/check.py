@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from smallforge import studies
+from smallforge.api import experiments
 from smallforge.cli import output
 from smallforge.cli.options import Json, Subject, TrustCode, with_flags
 
@@ -14,7 +14,7 @@ from smallforge.cli.options import Json, Subject, TrustCode, with_flags
 def check(model: Subject, json: Json = False, trust_code: TrustCode = False, **flags: Any) -> None:
     """Is this model sound? Exits with 1 if a check fails."""
     with output.working():
-        checks = studies.check(model, trust_code=trust_code, **flags)
+        checks = experiments.check(model, trust_code=trust_code, **flags)
     if json:
         output.show({"checks": checks}, json)
     for name, finding in () if json else checks.items():

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from smallforge import studies
+from smallforge.api import experiments
 from smallforge.cli import options, output
 from smallforge.cli.options import Json, TrustCode, with_flags
 
@@ -28,10 +28,10 @@ def compare(
     **flags: Any,
 ) -> None:
     """Which model is better, and is the difference real?"""
-    from smallforge.publishing import tables
+    from smallforge.publishing import summaries
 
     with output.working():
-        outcome = studies.compare(
+        outcome = experiments.compare(
             models, seeds=seeds, lr_trials=lr_trials, trust_code=trust_code, **flags
         )
-    output.show(outcome, json) if json else output.show_table(*tables.of_comparison(outcome))
+    output.show(outcome, json) if json else output.show_table(*summaries.of_comparison(outcome))

@@ -23,8 +23,8 @@ from smallforge.cli import (
     translate,
     tune,
 )
-from smallforge.console import printable
-from smallforge.errors import SmallforgeError
+from smallforge.system.console import printable
+from smallforge.system.errors import SmallforgeError
 
 app = typer.Typer(
     no_args_is_help=True,

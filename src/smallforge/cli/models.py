@@ -6,7 +6,7 @@ import typer
 
 from smallforge.cli import output
 from smallforge.cli.options import Json
-from smallforge.console import megabytes, table
+from smallforge.system.console import megabytes, table
 
 
 def models(

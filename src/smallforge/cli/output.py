@@ -7,8 +7,8 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from smallforge.console import printable, table
 from smallforge.runs.log import finite
+from smallforge.system.console import printable, table
 from smallforge.training.job import Result, is_first_rank
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from smallforge import studies
+from smallforge.api import experiments
 from smallforge.cli import output
 from smallforge.cli.options import Json, Subject, TrustCode, with_flags
 
@@ -16,11 +16,11 @@ _TEXT = {"Text": "dataset text_column encoding seq_len seed device"}
 
 
 def _probe(kind: str, model: str, plot: Path | None, json: bool, flags: dict[str, Any]) -> None:
-    from smallforge.publishing import tables
+    from smallforge.publishing import summaries
 
     with output.working():
-        result = studies.probe(kind, model, **flags)
-    output.show(result, json) if json else output.show_table(*tables.of_probe(result))
+        result = experiments.probe(kind, model, **flags)
+    output.show(result, json) if json else output.show_table(*summaries.of_probe(result))
     if plot:
         from smallforge.publishing.plots import probe_figure, save_figure
 

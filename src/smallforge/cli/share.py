@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from smallforge import sharing
+from smallforge.api import publishing
 from smallforge.cli import output
 from smallforge.cli.options import Json, RunPath, TrustCode
 
@@ -22,7 +22,7 @@ def report(
 ) -> None:
     """Write one self-contained HTML page."""
     with output.working():
-        written = sharing.report(*runs, output=file, trust_code=trust_code)
+        written = publishing.report(*runs, output=file, trust_code=trust_code)
     output.show({"report": str(written)}, json)
 
 
@@ -36,7 +36,7 @@ def export(
 ) -> None:
     """Write a folder that transformers loads without smallforge."""
     with output.working():
-        written = sharing.export(run, folder, adapter=adapter)
+        written = publishing.export(run, folder, adapter=adapter)
     output.show({"output_dir": str(written)}, json)
 
 
@@ -49,5 +49,5 @@ def push(
 ) -> None:
     """Upload a run to the Hub, with a model card. A new repository is private."""
     with output.working():
-        repository = sharing.push(run, hf_repo)
+        repository = publishing.push(run, hf_repo)
     output.show({"hf_repo": repository}, json)

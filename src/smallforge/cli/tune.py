@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from smallforge import studies
+from smallforge.api import experiments
 from smallforge.cli import options, output
 from smallforge.cli.options import Json, TrustCode, with_flags
 
@@ -28,10 +28,10 @@ def tune(
     **flags: Any,
 ) -> None:
     """Search settings with Optuna. The same command goes on with an interrupted study."""
-    from smallforge.publishing import tables
+    from smallforge.publishing import summaries
 
     with output.working():
-        outcome = studies.tune(
+        outcome = experiments.tune(
             base=base,
             trials=trials,
             space=space,
@@ -40,4 +40,4 @@ def tune(
             trust_code=trust_code,
             **flags,
         )
-    output.show(outcome, json) if json else output.show_table(*tables.of_study(outcome))
+    output.show(outcome, json) if json else output.show_table(*summaries.of_study(outcome))

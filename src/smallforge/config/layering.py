@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from smallforge.config import lumia
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import parse_yaml, read_yaml
-from smallforge.errors import InputError, suggestion
+from smallforge.system.errors import InputError, suggestion
 
 Flat = dict[str, Any]
 RECIPES = Path(__file__).with_name("recipes")

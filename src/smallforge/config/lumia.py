@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from smallforge.config.settings import FIELDS
-from smallforge.errors import InputError, suggestion
+from smallforge.system.errors import InputError, suggestion
 
 STREAM_MICRO_BATCHES = 50_000
 _RENAMED = {

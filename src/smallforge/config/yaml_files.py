@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from smallforge.errors import InputError
-from smallforge.files import open_text
+from smallforge.system.errors import InputError
+from smallforge.system.files import open_text
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 20

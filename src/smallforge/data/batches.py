@@ -9,7 +9,7 @@ from torch import Tensor
 
 from smallforge.config.settings import TrainingSettings
 from smallforge.data.order import Keys
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 IGNORE = -100
 
@@ -62,15 +62,15 @@ class Examples(ABC):
     def collate(self, keys: Keys) -> Batch: ...
 
     @abstractmethod
-    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
-        """The rows of a step that has `parts` micro-batches in all."""
+    def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
+        """The rows of a step that has `micro_batches` micro-batches in all."""
 
     @abstractmethod
     def evaluation_keys(self) -> Keys:
         """Every row once, in an order that batches well."""
 
-    def steps_per_epoch(self, training: TrainingSettings, parts: int) -> int:
-        return -(-len(self) // (training.batch_size * parts))
+    def steps_per_epoch(self, training: TrainingSettings, micro_batches: int) -> int:
+        return -(-len(self) // (training.batch_size * micro_batches))
 
     def count_targets(self, keys: Keys) -> int:
         return len(keys) * self.seq_len
@@ -110,19 +110,19 @@ class Feed:
         self,
         examples: Examples,
         training: TrainingSettings,
-        parts: int,
+        micro_batches: int,
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        """A step has `parts` micro-batches in all, however many `ranks` now share them."""
-        self.examples, self.training, self.parts = examples, training, parts
+        """A step has `micro_batches` micro-batches in all, however many `ranks` now share them."""
+        self.examples, self.training, self.micro_batches = examples, training, micro_batches
         self.rank, self.ranks = rank, ranks
-        self.steps_per_epoch = examples.steps_per_epoch(training, parts)
+        self.steps_per_epoch = examples.steps_per_epoch(training, micro_batches)
 
     def __getitem__(self, step: int) -> Step:
         examples = self.examples
-        keys = examples.step_keys(step, self.training, self.parts)
-        mine = np.array_split(keys[self.rank :: self.ranks], -(-self.parts // self.ranks))
+        keys = examples.step_keys(step, self.training, self.micro_batches)
+        mine = np.array_split(keys[self.rank :: self.ranks], -(-self.micro_batches // self.ranks))
         batches = [examples.collate(k) for part in mine if len(part) for k in examples.refine(part)]
         if not batches:  # every rank has to take part in the exchange of gradients
             batches = [examples.collate(keys[-1:]).unscored()]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from smallforge.data.shapes import Message
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")
 TEMPLATE = (

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from smallforge.cache import cache_path
 from smallforge.config.settings import DataSettings
-from smallforge.console import log, megabytes
-from smallforge.data import hub
+from smallforge.data import hub_datasets
 from smallforge.data.encoding import Part, kind_of, learn_vocabulary, write_tokens
 from smallforge.data.pretokenised import find_token_file, load_token_files
 from smallforge.data.sources import Source, open_source
@@ -22,8 +20,10 @@ from smallforge.data.token_files import META, map_array
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
-from smallforge.files import read_json, replacing
+from smallforge.system.console import log, megabytes
+from smallforge.system.disk_cache import cache_path
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json, replacing
 
 SYNTHETIC_VOCABULARY = 32_000
 
@@ -53,7 +53,7 @@ def load_corpus(
     if (limit := enough(source)) and (source.size is None or source.size > limit):
         data.fill(max_bytes=limit)
     val_spec = data.val_dataset
-    if val_spec is None and source.streamed and data.dataset.lower() in hub.SHORT_NAMES:
+    if val_spec is None and source.streamed and data.dataset.lower() in hub_datasets.SHORT_NAMES:
         val_spec = data.dataset
     val = open_source(val_spec, data, validation=True) if val_spec and not whole else None
     return _from_sources(source, val, data, given, whole, earlier)

@@ -9,15 +9,15 @@ import numpy as np
 import xxhash
 
 from smallforge.config.settings import DataSettings
-from smallforge.console import progress
 from smallforge.data.shapes import Conversation, Item, Pair
 from smallforge.data.spool import Side, Spool
 from smallforge.data.token_files import FORMAT, META, dtype_for
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer
 from smallforge.data.tokenizer_specs import learn_tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
-from smallforge.files import write_json
+from smallforge.system.console import progress
+from smallforge.system.errors import InputError
+from smallforge.system.files import write_json
 
 Part = tuple[Spool, Side]
 T = TypeVar("T")

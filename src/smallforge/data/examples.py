@@ -1,13 +1,13 @@
 """The rows of either side of a corpus, at a given length."""
 
 from smallforge.config.settings import DataSettings
-from smallforge.console import log
 from smallforge.data.batches import Examples
 from smallforge.data.sequences import Sequences
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.data.windows import Synthetic, Windows
-from smallforge.errors import InputError
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
 
 
 def examples_of(corpus: Corpus, side: Side, data: DataSettings, seq_len: int) -> Examples:
@@ -40,13 +40,13 @@ def examples_of(corpus: Corpus, side: Side, data: DataSettings, seq_len: int) ->
     return sequences
 
 
-def report_losses(examples: Examples, name: str) -> None:
+def warn_of_dropped_rows(examples: Examples, name: str) -> None:
     """Say how many rows were cut or dropped."""
     if isinstance(examples, Sequences) and (examples.dropped or examples.is_cut.any()):
-        log.warning("%s", describe_losses(examples, name))
+        log.warning("%s", describe_dropped_rows(examples, name))
 
 
-def describe_losses(examples: Sequences, name: str) -> str:
+def describe_dropped_rows(examples: Sequences, name: str) -> str:
     total, limit = len(examples) + examples.dropped, f"{examples.seq_len} tokens (--seq-len)"
     if examples.pairs:
         return (

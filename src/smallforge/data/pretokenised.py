@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from smallforge.cache import cache_path
 from smallforge.config.settings import DataSettings
-from smallforge.console import log
 from smallforge.data import token_files
 from smallforge.data.sources import stamps
 from smallforge.data.stored import VAL_FRACTION, VAL_TOKENS, Corpus, Stored
@@ -13,8 +11,10 @@ from smallforge.data.token_files import map_array
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
-from smallforge.files import read_json, write_json
+from smallforge.system.console import log
+from smallforge.system.disk_cache import cache_path
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json, write_json
 
 
 def find_token_file(spec: str, side: str) -> Path | None:

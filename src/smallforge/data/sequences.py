@@ -76,27 +76,31 @@ class Sequences(Examples):
                 first, real = at, length
         return [*parts, keys[first:]]
 
-    def steps_per_epoch(self, training: TrainingSettings, parts: int) -> int:
+    def steps_per_epoch(self, training: TrainingSettings, micro_batches: int) -> int:
         if not training.batch_tokens:
-            return super().steps_per_epoch(training, parts)
-        tokens = training.batch_tokens * parts
+            return super().steps_per_epoch(training, micro_batches)
+        tokens = training.batch_tokens * micro_batches
         if tokens not in self._step_counts:
             self._step_counts[tokens] = len(self._by_tokens(self.evaluation_keys(), tokens))
         return self._step_counts[tokens]
 
-    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
-        epoch, index = divmod(step, self.steps_per_epoch(training, parts))
-        return self._steps(0 if training.order == "cyclic" else epoch, training, parts)[index]
+    def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
+        epoch, index = divmod(step, self.steps_per_epoch(training, micro_batches))
+        return self._steps(0 if training.order == "cyclic" else epoch, training, micro_batches)[
+            index
+        ]
 
-    def _steps(self, epoch: int, training: TrainingSettings, parts: int) -> list[Keys]:
-        identity = epoch, training.seed, training.batch_size, training.batch_tokens, parts
+    def _steps(self, epoch: int, training: TrainingSettings, micro_batches: int) -> list[Keys]:
+        identity = epoch, training.seed, training.batch_size, training.batch_tokens, micro_batches
         if self._epoch[0] != identity:
             generator = np.random.default_rng((training.seed, epoch))
             order = generator.permutation(len(self))
             if training.batch_tokens:
-                steps = self._by_tokens(self._longest_first(order), training.batch_tokens * parts)
+                steps = self._by_tokens(
+                    self._longest_first(order), training.batch_tokens * micro_batches
+                )
             else:
-                rows = training.batch_size * parts
+                rows = training.batch_size * micro_batches
                 pools = map(self._longest_first, _runs(order, rows * _POOL_STEPS))
                 steps = [keys for pool in pools for keys in _runs(pool, rows)]
             self._epoch = identity, [steps[at] for at in generator.permutation(len(steps))]

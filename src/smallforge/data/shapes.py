@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from smallforge.config.settings import DataSettings
 from smallforge.data.tables import Row, column_name
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 Message = dict[str, str]
 

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
-from smallforge.console import log
-from smallforge.data import hub, tables
+from smallforge.data import hub_datasets, tables
 from smallforge.data.shapes import Item, Pair, Shapes
-from smallforge.errors import InputError, suggestion
-from smallforge.files import STDIN, open_text, refuse_nul
+from smallforge.system.console import log
+from smallforge.system.errors import InputError, suggestion
+from smallforge.system.files import STDIN, open_text, refuse_nul
 
-BUILT_IN = ("python-docs", "python-code", "synthetic", *hub.SHORT_NAMES)
+BUILT_IN = ("python-docs", "python-code", "synthetic", *hub_datasets.SHORT_NAMES)
 _TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _TEXTS = (".txt", ".text", ".md", ".rst")
 
@@ -51,7 +51,7 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
         return Source(spec, lambda: _pairs(aligned, data.encoding), stamps(aligned), size)
     if paths := list_files(spec):
         return _files(spec, paths, data)
-    if stream := hub.locate(spec, data, validation=validation):
+    if stream := hub_datasets.locate(spec, data, validation=validation):
         shapes = Shapes(data)
 
         def items() -> Iterator[Item | Document | None]:

@@ -9,10 +9,10 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 import xxhash
 
-from smallforge.console import megabytes, progress
 from smallforge.data.shapes import Conversation, Item, Pair
 from smallforge.data.sources import Document, Source
-from smallforge.errors import InputError
+from smallforge.system.console import megabytes, progress
+from smallforge.system.errors import InputError
 
 Side = Literal["train", "val"]
 FILE, TEXT, CONVERSATION, PAIR = range(4)

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from smallforge.console import log
-from smallforge.errors import InputError
-from smallforge.files import open_text, refuse_nul
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+from smallforge.system.files import open_text, refuse_nul
 
 MAX_ROW_CHARACTERS = 64_000_000
 _BLOCK = 1 << 20

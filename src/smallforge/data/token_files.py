@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from smallforge.data.tokenizer import Ids, Tokenizer
-from smallforge.errors import InputError
-from smallforge.files import read_json
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json
 
 FORMAT = 1
 META = "meta.json"

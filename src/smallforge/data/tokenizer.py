@@ -13,8 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
 
-from smallforge.errors import InputError
-from smallforge.files import read_json, write_json, write_text
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json, write_json, write_text
 
 Ids = NDArray[np.integer[Any]]
 SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}

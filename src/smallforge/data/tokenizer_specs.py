@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from smallforge.data.tokenizer import SMALLEST_BPE, Tokenizer
-from smallforge.errors import InputError
-from smallforge.remote import could_be_repository, fetch_file, fetch_optional
+from smallforge.system.downloads import could_be_repository, fetch_file, fetch_optional
+from smallforge.system.errors import InputError
 
 BPE_SAMPLE_BYTES = 32_000_000
 _LEARNED = re.compile(r"char|bpe(?::(\d+))?", re.IGNORECASE)

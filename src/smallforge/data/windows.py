@@ -28,12 +28,12 @@ class Windows(Examples):
             targets = np.where(positions[:, 1:] < len(self.ids), targets, IGNORE)
         return Batch.of(windows[:, :-1], targets)
 
-    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
-        rows = training.batch_size * parts
+    def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
+        rows = training.batch_size * micro_batches
         if training.order == "random" and not training.carry_state:
             generator = np.random.default_rng((training.seed, step))
             return generator.integers(len(self.ids) - self.seq_len, size=rows)
-        epoch, index = divmod(step, self.steps_per_epoch(training, parts))
+        epoch, index = divmod(step, self.steps_per_epoch(training, micro_batches))
         if self._epoch is None or self._epoch[0] != (training.seed, epoch):
             shift = int(np.random.default_rng((training.seed, epoch, 1)).integers(self.seq_len))
             shuffle = Shuffle(len(self), training.seed, 0 if training.order == "cyclic" else epoch)
@@ -68,9 +68,9 @@ class Synthetic(Examples):
         windows = np.stack(rows)
         return Batch.of(windows[:, :-1], windows[:, 1:])
 
-    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+    def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
         generator = np.random.default_rng((training.seed, step))
-        return generator.integers(2**62, size=training.batch_size * parts)
+        return generator.integers(2**62, size=training.batch_size * micro_batches)
 
     def evaluation_keys(self) -> Keys:
         return np.arange(len(self))

@@ -13,8 +13,8 @@ from smallforge.data.batches import IGNORE, Batch, Examples
 from smallforge.data.order import Keys
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.scoring import bits_per_byte, perplexity, prediction_sums, read_batch
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.machine import Machine
 
 Scores = dict[str, float | None]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from smallforge.data.batches import IGNORE, Batch
 from smallforge.layers.cache import Cache
 from smallforge.layers.cross_entropy import chunk_rows
-from smallforge.models.base import Features, LanguageModel
+from smallforge.models.language_model import Features, LanguageModel
 
 
 class Scored(NamedTuple):

@@ -10,8 +10,8 @@ from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluating
 from smallforge.inference.translation import Search, translate_ids
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.machine import Machine
 
 _TOKENIZERS = {"zh": "zh", "ja": "char", "th": "char"}
 """For languages without spaces between words."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from smallforge.layers.cache import Cache
-from smallforge.models.base import Features, LanguageModel
+from smallforge.models.language_model import Features, LanguageModel
 
 _COMPARED_LOGITS = 512
 _DROPOUTS = {

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from smallforge.config.layering import validate
 from smallforge.config.settings import Settings
-from smallforge.console import log
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import SmallforgeError
 from smallforge.experiments.bench import (
     Bench,
     WithoutNoise,
@@ -29,10 +27,12 @@ from smallforge.experiments.causality import LONG_INPUTS, find_leak, longest_inp
 from smallforge.experiments.drills import OneBatch, loop_on
 from smallforge.experiments.subject import Subject
 from smallforge.layers.cache import Cache
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.models.own_class import OwnModel
 from smallforge.runs.tensors import load_into, read_tensors, weights_of, write_tensors
+from smallforge.system.console import log
+from smallforge.system.errors import SmallforgeError
+from smallforge.system.machine import Machine
 
 
 class Finding(NamedTuple):

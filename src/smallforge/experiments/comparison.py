@@ -10,20 +10,20 @@ import torch
 import xxhash
 
 from smallforge.config.settings import Settings
-from smallforge.console import duration, log, quietly
 from smallforge.data.corpus import load_corpus
 from smallforge.data.examples import examples_of
 from smallforge.data.stored import Corpus
-from smallforge.errors import InputError
 from smallforge.experiments import statistics
 from smallforge.experiments.checks import causality
 from smallforge.experiments.entrants import Entrant, match_sizes, parse_entrant
-from smallforge.files import read_json, write_json
-from smallforge.machine import Machine
 from smallforge.models.footprint import BYTES_PER_PARAMETER
 from smallforge.models.registry import is_own
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.trust import Trust
+from smallforge.system.console import duration, log, quietly
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json, write_json
+from smallforge.system.machine import Machine
 from smallforge.training import defaults, job
 from smallforge.training.callbacks import Diverged
 from smallforge.training.job import Hooks, Result
@@ -193,7 +193,7 @@ def _run(entrant: Entrant, path: Path, rate: float, seed: int, part: Any) -> Res
     settings.output.dir = str(path)
     if folder.final.is_file():
         return summarise(folder, settings.training.seq_len, folder.read_record())
-    started, hooks = time.monotonic(), Hooks(Trust(code=is_own(settings.model.name)))
+    started, hooks = time.monotonic(), Hooks(CustomCode(code=is_own(settings.model.name)))
     try:
         with quietly():
             result = job.resume(path, {}, hooks) if folder.holds_run else job.start(settings, hooks)

@@ -6,8 +6,8 @@ from smallforge.config.settings import Settings, TrainingSettings
 from smallforge.data.batches import IGNORE, Batch, Examples, Feed
 from smallforge.data.order import Keys
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.machine import Machine
 from smallforge.training.acceleration import accelerate
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule, warmup_steps
@@ -37,7 +37,7 @@ class Generated(Examples):
     def __len__(self) -> int:
         return 10**9
 
-    def step_keys(self, step: int, training: TrainingSettings, parts: int) -> Keys:
+    def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
         return (training.seed * 10**7 + step + 1) * 10**4 + np.arange(training.batch_size)
 
     def evaluation_keys(self) -> Keys:

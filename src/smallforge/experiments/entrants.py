@@ -9,12 +9,12 @@ import torch
 from smallforge.config.layering import parse_overrides
 from smallforge.config.settings import ModelSettings, Settings
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.experiments.subject import Subject, is_trained
 from smallforge.models import registry
 from smallforge.runs.assembly import build_plain
+from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.trust import Trust, trusted_settings
+from smallforge.system.errors import InputError
 
 _NGRAMS = ("ngram_order", "ngram_rows", "ngram_dropout")
 
@@ -56,7 +56,7 @@ def parse_entrant(label: str, shared: Settings, trust_code: bool) -> Entrant:
                 f"{name} cannot enter: compare trains built-in models and your own classes from "
                 "scratch."
             )
-        earlier = trusted_settings(folder, folder.read_settings(), Trust(trust_code)).model
+        earlier = trusted_settings(folder, folder.read_settings(), CustomCode(trust_code)).model
         values = {k: v for k, v in earlier.model_dump().items() if k not in (*_NGRAMS, "context")}
         name, fixed = earlier.name, True
     elif registry.is_own(name):

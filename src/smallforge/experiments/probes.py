@@ -12,17 +12,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from smallforge.config.settings import Settings
-from smallforge.console import log, progress
 from smallforge.data.corpus import load_corpus
 from smallforge.data.tokenizer import Ids, Tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.evaluation.loss import evaluate
 from smallforge.experiments.drills import Recall, loop_on
 from smallforge.experiments.statistics import interval
 from smallforge.experiments.subject import Subject
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.console import log, progress
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
 from smallforge.training import defaults
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)

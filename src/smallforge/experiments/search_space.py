@@ -13,7 +13,7 @@ from optuna.distributions import (
 from smallforge.config.layering import flatten, validate
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import read_yaml
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 from smallforge.training.defaults import is_built_in
 
 Space = dict[str, BaseDistribution]

@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from smallforge import remote
 from smallforge.config.settings import Settings
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import full_hub_name
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.models import registry
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.models.pretrained import Pretrained, from_description
 from smallforge.runs.assembly import build_plain
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.tensors import Tensors, load_into, weights_of
-from smallforge.runs.trust import Trust
+from smallforge.system import downloads
+from smallforge.system.errors import InputError
 from smallforge.training.bases import open_base
 
 UNTRAINED_VOCABULARY = 101
@@ -49,7 +49,7 @@ def is_trained(name: str) -> bool:
         registry.is_own(name) and not Path(name).exists()
     ):
         return False
-    return Path(name).expanduser().exists() or remote.could_be_repository(full_hub_name(name))
+    return Path(name).expanduser().exists() or downloads.could_be_repository(full_hub_name(name))
 
 
 def open_subject(settings: Settings, trust_code: bool = False) -> Subject:
@@ -62,7 +62,7 @@ def open_subject(settings: Settings, trust_code: bool = False) -> Subject:
         ids = Vocabulary(Tokenizer.of_ids(settings.data.vocab_size or UNTRAINED_VOCABULARY))
         return Subject(lambda: build_plain(settings, ids, {}), ids, seq_len)
     settings.base.path = name
-    base = open_base(settings, Trust(trust_code))
+    base = open_base(settings, CustomCode(trust_code))
     earlier, vocabulary = base.settings, base.vocabulary
     if vocabulary is None or not (earlier or base.pretrained):
         raise InputError(f"{name} comes without its architecture or tokenizer. Name a run instead.")

@@ -12,15 +12,15 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from smallforge.config.layering import validate
 from smallforge.config.settings import Settings
 from smallforge.config.yaml_files import dump_yaml
-from smallforge.console import log, quietly
-from smallforge.errors import InputError, Interrupted, SmallforgeError, UnfitModel
 from smallforge.experiments.checks import refuse_leak
 from smallforge.experiments.search_space import Space
-from smallforge.files import write_json, write_text
 from smallforge.publishing.callbacks import publishing_callbacks
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
-from smallforge.runs.trust import Trust
+from smallforge.system.console import log, quietly
+from smallforge.system.errors import InputError, Interrupted, SmallforgeError, UnfitModel
+from smallforge.system.files import write_json, write_text
 from smallforge.training import job
 from smallforge.training.job import Hooks
 
@@ -112,7 +112,7 @@ class Tuning:
     def _attempt(self, trial: Trial) -> None:
         folder = RunFolder(self.folder / f"trial-{trial.number}")
         hooks = Hooks(
-            Trust(self.trust_code or ":" in self.given.get("model.name", "")),
+            CustomCode(self.trust_code or ":" in self.given.get("model.name", "")),
             time.monotonic(),
             refuse_leak,
             publishing_callbacks,

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 
 
 def length_limit(source_length: int, longest: int) -> int:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from smallforge.console import log
 from smallforge.data.chat_format import ChatFormat
 from smallforge.data.shapes import Message
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.sampling import Completion, Sampling, complete
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.console import log
 
 
 class Chat:

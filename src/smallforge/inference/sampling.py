@@ -9,9 +9,9 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from smallforge.data.tokenizer import Tokenizer
-from smallforge.errors import InputError
 from smallforge.layers.cache import Cache, window_start
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.errors import InputError
 
 _PROMPT_PIECE = 1024
 

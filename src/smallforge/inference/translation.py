@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from smallforge.console import log
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.inference.beam import beam_search
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
 
 _BREAKS = (re.compile(r"(?<=[.!?;:。])\s+"), re.compile(r"(?<=,)\s+"), re.compile(r"\s+"))
 

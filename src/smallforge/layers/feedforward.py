@@ -1,9 +1,6 @@
 """Projections, and the feed-forward networks built from them."""
 
-import functools
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +10,9 @@ from torch import Tensor, nn
 class Projection(nn.Linear):
     """`F.linear`, by a faster route where a CPU has one."""
 
+    convolves = False
+    """Whether large float32 products go through `convolved_linear`. Set from outside."""
+
     def forward(self, input: Tensor) -> Tensor:
         if input.is_cpu and self.weight.numel() >= 2**17 and not torch.compiler.is_compiling():
             rows = input.numel() // self.in_features
@@ -21,7 +21,7 @@ class Projection(nn.Linear):
             full = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
             # Each new shape costs oneDNN milliseconds, so ragged batches are left out.
             large = rows % 256 == 0 and rows * self.weight.numel() >= 2**28
-            if full and large and _mkl_is_narrow():
+            if full and large and self.convolves:
                 return convolved_linear(input, self.weight)
         return F.linear(input, self.weight)
 
@@ -41,13 +41,6 @@ def convolved_linear(x: Tensor, weight: Tensor) -> Tensor:
         return convolved_linear(weight, rows).T.contiguous().view(*x.shape[:-1], -1)
     image = rows[None, :, None].permute(0, 3, 1, 2)
     return F.conv2d(image, weight[:, :, None, None]).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
-
-
-@functools.cache
-def _mkl_is_narrow() -> bool:
-    """Whether this is an AMD CPU with AVX-512, where oneDNN is the faster of the two."""
-    abilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return "AMD" in abilities.get("cpu_name", "") and bool(abilities.get("avx512_f"))
 
 
 def projection(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:

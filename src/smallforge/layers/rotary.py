@@ -14,7 +14,7 @@ def rotary_frequencies(size: int, device: torch.device | None = None, base: floa
 
 
 def rotation(frequencies: Tensor, start: int, length: int) -> Rotation:
-    """The turn of each position from `start` on, for `frequencies` (..., size / 2)."""
+    """The rotation of each position from `start` on, for `frequencies` (..., size / 2)."""
     positions = torch.arange(length, device=frequencies.device, dtype=torch.float32)
     angles = positions[:, None] * frequencies[..., None, :]
     if start:
@@ -25,7 +25,7 @@ def rotation(frequencies: Tensor, start: int, length: int) -> Rotation:
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def rotate(x: Tensor, turn: Rotation) -> Tensor:
+def rotate(x: Tensor, rope: Rotation) -> Tensor:
     """Turn each pair (i, i + size / 2) of `x` (..., time, size)."""
-    cos, sin = turn
+    cos, sin = rope
     return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))

@@ -12,7 +12,7 @@ from ..layers.dropout import Dropout
 from ..layers.feedforward import SwiGLU, projection
 from ..layers.matrix_memory import chunked_memory
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
+from .language_model import Decoder, Features, ModelConfig, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},
@@ -44,19 +44,19 @@ class Mixer(nn.Module):
         self.gate_gain = nn.Parameter(torch.ones(1))
         self.gate_bias = nn.Parameter(torch.ones(1))
 
-    def prepare(self, x: Tensor, turn: Rotation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def prepare(self, x: Tensor, rope: Rotation) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The queries, keys, values and gate logits that the memory takes."""
         q, k, v = split_heads(self.qkv(x), sum(self.heads)).split(self.heads, dim=1)
-        q, k, repeats = rotate(q, turn), rotate(k, turn), self.heads[0] // self.heads[1]
+        q, k, repeats = rotate(q, rope), rotate(k, rope), self.heads[0] // self.heads[1]
         k, v = (each.repeat_interleave(repeats, dim=1) for each in (k, v))
         agreement = (q * k).sum(dim=-1, dtype=x.dtype).mean(dim=1) / q.shape[-1] ** 0.5
         keys = F.normalize(merge_heads(k), dim=-1, eps=1e-6)
         values = F.normalize(merge_heads(v), dim=-1, eps=1e-6) * x.norm(dim=-1, keepdim=True)
         return merge_heads(q), keys, values, self.gate_gain * agreement + self.gate_bias
 
-    def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Rotation, state: State | None) -> Tensor:
         memory = None if state is None else state.get("memory")
-        readings, memory = chunked_memory(*self.prepare(x, turn), memory, keep=state is not None)
+        readings, memory = chunked_memory(*self.prepare(x, rope), memory, keep=state is not None)
         if state is not None and memory is not None:
             state["memory"] = memory
         out: Tensor = self.out(readings)
@@ -72,8 +72,8 @@ class Block(nn.Module):
         self.feed_forward = SwiGLU(config.width, config.feed_forward)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
-        x = x + self.dropout(self.mixer(self.mixer_norm(x), turn, state))
+    def forward(self, x: Tensor, rope: Rotation, state: State | None) -> Tensor:
+        x = x + self.dropout(self.mixer(self.mixer_norm(x), rope, state))
         out: Tensor = x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
         return out
 
@@ -92,8 +92,8 @@ class Cozet(Decoder):
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
     ) -> Features:
         frequencies = rotary_frequencies(self.config.head_size, ids.device)
-        turn = rotation(frequencies, advance(cache, ids.shape[1]), ids.shape[1])
+        rope = rotation(frequencies, advance(cache, ids.shape[1]), ids.shape[1])
         x = self.embedding(ids, state_of(cache, "embedding"))
         for index, block in enumerate(self.blocks):
-            x = block(x, turn, state_of(cache, index))
+            x = block(x, rope, state_of(cache, index))
         return Features(self.norm(x))

@@ -7,7 +7,7 @@ import torch
 from smallforge.config.settings import ModelSettings
 from smallforge.layers.cross_entropy import chunk_rows
 from smallforge.models import registry
-from smallforge.models.base import ModelConfig
+from smallforge.models.language_model import ModelConfig
 
 BYTES_PER_PARAMETER = 16
 """In float32: the weight, its gradient and two moments of the optimiser."""

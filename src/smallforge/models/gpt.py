@@ -11,7 +11,7 @@ from ..layers.cache import Cache, State, advance, extend, state_of, with_history
 from ..layers.dropout import Dropout
 from ..layers.feedforward import SquaredReLU, projection
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, Sizes, final_gain
+from .language_model import Decoder, Features, ModelConfig, Sizes, final_gain
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},
@@ -44,12 +44,12 @@ class Attention(nn.Module):
         self.qkv = projection(config.width, 3 * config.width)
         self.out = projection(config.width, config.width, zero=True)
 
-    def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
+    def forward(self, x: Tensor, rope: Rotation, state: State | None) -> Tensor:
         previous = with_history(state, "input", x, 1)[:, :-1]
         qkv = self.qkv(torch.lerp(x, previous, self.mix.to(x.dtype)))
         qk, v = qkv.split([2 * x.shape[-1], x.shape[-1]], dim=-1)
         qk = normalise(split_heads(qk, 2 * self.heads)).to(v.dtype)
-        q, k = rotate(qk, turn).chunk(2, dim=1)
+        q, k = rotate(qk, rope).chunk(2, dim=1)
         k, v = extend(state, "keys", k), extend(state, "values", split_heads(v, self.heads))
         out: Tensor = self.out(merge_heads(causal_attention(q, k, v)))
         return out
@@ -62,8 +62,8 @@ class Block(nn.Module):
         self.feed_forward = SquaredReLU(config.width, config.feed_forward)
         self.dropout = Dropout(config.dropout)
 
-    def forward(self, x: Tensor, turn: Rotation, state: State | None) -> Tensor:
-        x = x + self.dropout(self.attention(normalise(x), turn, state))
+    def forward(self, x: Tensor, rope: Rotation, state: State | None) -> Tensor:
+        x = x + self.dropout(self.attention(normalise(x), rope, state))
         out: Tensor = x + self.dropout(self.feed_forward(normalise(x)))
         return out
 
@@ -81,8 +81,8 @@ class GPT(Decoder):
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
     ) -> Features:
         start = advance(cache, ids.shape[1])
-        turn = rotation(rotary_frequencies(self.head_size, ids.device), start, ids.shape[1])
+        rope = rotation(rotary_frequencies(self.head_size, ids.device), start, ids.shape[1])
         x = self.embedding(ids, state_of(cache, "embedding"))
         for index, block in enumerate(self.blocks):
-            x = block(x, turn, state_of(cache, index))
+            x = block(x, rope, state_of(cache, index))
         return Features(self.norm(x))

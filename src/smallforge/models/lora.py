@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from smallforge.config.settings import LoraSettings
-from smallforge.errors import InputError, suggestion
 from smallforge.layers.feedforward import Projection
+from smallforge.system.errors import InputError, suggestion
 
 _ADDED = "added_rows"
 

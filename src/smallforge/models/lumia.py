@@ -13,7 +13,7 @@ from ..layers.cache import Cache, State, advance, extend, state_of
 from ..layers.dropout import Dropout
 from ..layers.feedforward import SwiGLU, projection
 from ..layers.rotary import rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
+from .language_model import Decoder, Features, ModelConfig, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},

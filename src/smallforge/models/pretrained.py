@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smallforge.errors import InputError, first_line
 from smallforge.layers.cache import Cache, advance
-from smallforge.models.base import Features, LanguageModel
+from smallforge.models.language_model import Features, LanguageModel
+from smallforge.system.errors import InputError, first_line
 
 
 def load_pretrained(name: str, dropout: float) -> "Pretrained":

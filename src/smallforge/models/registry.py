@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from smallforge.config.settings import ModelSettings
-from smallforge.errors import InputError, UnfitModel, suggestion
-from smallforge.models.base import Decoder, LanguageModel, ModelConfig
+from smallforge.models.language_model import Decoder, LanguageModel, ModelConfig
 from smallforge.models.own_class import OwnModel, construct
+from smallforge.system.errors import InputError, UnfitModel, suggestion
 
 ARCHITECTURES = {
     "gpt": "GPT",

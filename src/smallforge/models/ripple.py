@@ -10,7 +10,7 @@ from ..layers.cache import Cache, State, advance, extend, state_of
 from ..layers.dropout import Dropout
 from ..layers.fading_attention import fading_attention
 from ..layers.feedforward import SwiGLU, projection
-from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
+from .language_model import Decoder, Features, ModelConfig, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},

@@ -19,7 +19,7 @@ from ..layers.cache import Cache, State, advance, extend, state_of
 from ..layers.dropout import Dropout
 from ..layers.feedforward import projection
 from ..layers.rotary import rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, Sizes, final_gain, require
+from .language_model import Decoder, Features, ModelConfig, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},
@@ -260,8 +260,8 @@ class TMT(Decoder):
         return result
 
     def _embed(self, ids: Tensor, start: int, state: State | None) -> Tensor:
-        turn = rotation(rotary_frequencies(self.config.width, ids.device), start, ids.shape[1])
-        x = rotate(self.embedding(ids, state), turn)
+        rope = rotation(rotary_frequencies(self.config.width, ids.device), start, ids.shape[1])
+        x = rotate(self.embedding(ids, state), rope)
         if self.decay is None:
             return x
         positions = torch.arange(start, start + ids.shape[1], device=ids.device)

@@ -10,7 +10,7 @@ from ..layers.dropout import Dropout
 from ..layers.embedding import InputLayer
 from ..layers.feedforward import SquaredReLU, projection
 from ..layers.rotary import Rotation, rotary_frequencies, rotate, rotation
-from .base import Decoder, Features, ModelConfig, Output, Sizes, final_gain, require
+from .language_model import Decoder, Features, ModelConfig, Output, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "decoder_layers": 1, "width": 64},
@@ -42,11 +42,11 @@ class SelfAttention(nn.Module):
         self.out = projection(config.width, config.width, zero=True)
 
     def forward(
-        self, x: Tensor, turn: Rotation, real: Tensor | None, state: State | None
+        self, x: Tensor, rope: Rotation, real: Tensor | None, state: State | None
     ) -> Tensor:
         """Over the `real` positions of a source, or else causal."""
         qk, v = split_heads(self.qkv(x), 3 * self.heads).split([2 * self.heads, self.heads], dim=1)
-        q, k = rotate(qk, turn).chunk(2, dim=1)
+        q, k = rotate(qk, rope).chunk(2, dim=1)
         k, v = extend(state, "keys", k), extend(state, "values", v)
         mixed = causal_attention(q, k, v) if real is None else attention(q, k, v, real)
         out: Tensor = self.out(merge_heads(mixed))
@@ -83,10 +83,10 @@ class Block(nn.Module):
         self.dropout = Dropout(config.dropout)
 
     def forward(
-        self, x: Tensor, turn: Rotation, source: State, index: int, state: State | None
+        self, x: Tensor, rope: Rotation, source: State, index: int, state: State | None
     ) -> Tensor:
         real = source["real"] if self.cross is None else None
-        x = x + self.dropout(self.attention(self.attention_norm(x), turn, real, state))
+        x = x + self.dropout(self.attention(self.attention_norm(x), rope, real, state))
         if self.cross is not None:
             x = x + self.dropout(self.cross(x, source, index))
         out: Tensor = x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
@@ -113,17 +113,17 @@ class Translator(Decoder):
         self.norm = final_gain(nn.LayerNorm(config.width, bias=False), config)
         self.dropout = Dropout(config.dropout)
 
-    def _turn(self, ids: Tensor, start: int) -> Rotation:
+    def _rope(self, ids: Tensor, start: int) -> Rotation:
         # Sentences are short, so a small base spends the dimensions on near positions.
         frequencies = rotary_frequencies(self.config.head_size, ids.device, base=1000.0)
         return rotation(frequencies, start, ids.shape[1])
 
     def read(self, source: Tensor) -> Cache:
-        cache, turn = Cache(), self._turn(source, 0)
+        cache, rope = Cache(), self._rope(source, 0)
         cache.source["real"] = (source != self.config.pad_id)[:, None, None, :]
         x = self.dropout((self.source_embedding or self.embedding)(source))
         for index, block in enumerate(self.blocks):
-            x = block(x, turn, cache.source, index, None)
+            x = block(x, rope, cache.source, index, None)
         cache.source["states"] = self.encoder_norm(x)
         return cache
 
@@ -131,10 +131,10 @@ class Translator(Decoder):
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
     ) -> Features:
         assert cache is not None, "a translator goes on from `read(source)`"
-        turn = self._turn(ids, advance(cache, ids.shape[1]))
+        rope = self._rope(ids, advance(cache, ids.shape[1]))
         x = self.dropout(self.embedding(ids, cache.states["embedding"]))
         for index, block in enumerate(self.decoder):
-            x = block(x, turn, cache.source, index, cache.states[str(index)])
+            x = block(x, rope, cache.source, index, cache.states[str(index)])
         return Features(self.norm(x))
 
     def forward(self, source: Tensor, target: Tensor) -> Output:  # type: ignore[override]

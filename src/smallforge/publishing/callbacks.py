@@ -16,7 +16,7 @@ def publishing_callbacks(settings: Settings) -> MakeCallbacks:
 
     trackers, destination = chosen_trackers(settings), None
     if settings.output.push:
-        from smallforge.publishing.hub import Destination, Uploads
+        from smallforge.publishing.uploads import Destination, Uploads
 
         destination = Destination(settings.output.hf_repo)
 

@@ -10,15 +10,15 @@ from tokenizers import processors
 
 from smallforge.data.chat_format import ChatFormat
 from smallforge.data.tokenizer import Tokenizer
-from smallforge.errors import InputError
-from smallforge.files import write_json
 from smallforge.inference.beam import barred_tokens
-from smallforge.models.base import Decoder
+from smallforge.models.language_model import Decoder
 from smallforge.models.lora import merged_weights, vocabulary_layers
 from smallforge.models.pretrained import Pretrained
 from smallforge.publishing.card import model_card
 from smallforge.runs.assembly import Loaded
-from smallforge.runs.trust import Trust
+from smallforge.runs.custom_code import CustomCode
+from smallforge.system.errors import InputError
+from smallforge.system.files import write_json
 
 _WRAPPER = "modeling_smallforge"
 _RELATIVE_IMPORT = re.compile(r"^from \.(?:\.(\w+)\.)?(\w+) import", re.MULTILINE)
@@ -30,7 +30,7 @@ def write_export(run: Loaded, folder: Path, *, adapter: bool) -> None:
         raise InputError(f"Your own class needs no export: {run.folder.best} is its state_dict.")
     if adapter:
         _write_adapter(run, folder)
-    elif isinstance(model := run.merged(Trust()).model, Decoder):
+    elif isinstance(model := run.merged(CustomCode()).model, Decoder):
         _write_built_in(run, model, folder)
     elif isinstance(model, Pretrained):
         model.module.generation_config.update(**_generation(run))

@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 _INK = "#333334"  # stands for the page's text colour, which the report swaps in
 COLOURS = ("#2f7fd1", "#e07b1a", "#2aa06b", "#d1497f", "#8d6bd1", "#a08a1e", "#1fa3b5", "#8a8a8a")

@@ -12,16 +12,16 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from smallforge.config.yaml_files import dump_yaml
-from smallforge.errors import InputError
-from smallforge.files import read_json
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Sampling, complete
-from smallforge.publishing import plots, tables
-from smallforge.publishing.tables import Table
+from smallforge.publishing import plots, summaries
+from smallforge.publishing.summaries import Table
 from smallforge.runs.assembly import Loaded, open_run
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import Row, read_rows
-from smallforge.runs.trust import Trust
+from smallforge.system.errors import InputError
+from smallforge.system.files import read_json
 
 _MOST_POINTS = 400
 _CURVES = {
@@ -124,9 +124,9 @@ def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
             section.figures.append(plots.lines(title, "step", "", series))
     for file in sorted(folder.path.glob("probes/*.json")):
         section.figures.append(plots.probe_figure(result := read_json(file)))
-        section.tables.append(tables.of_probe(result))
+        section.tables.append(summaries.of_probe(result))
     try:
-        loaded = open_run(folder.path, torch.device("cpu"), Trust(trust_code))
+        loaded = open_run(folder.path, torch.device("cpu"), CustomCode(trust_code))
     except InputError as error:
         section.texts["No sample"] = str(error)
     else:
@@ -197,7 +197,7 @@ def _comparison(path: Path) -> Section:
     figures = [plots.intervals(outcome["results"]), *_curves(logs, ("loss",))]
     return Section(
         "Comparison",
-        [tables.of_comparison(outcome)],
+        [summaries.of_comparison(outcome)],
         figures,
         {"To repeat it": _command(words, outcome["settings"])},
     )
@@ -211,7 +211,7 @@ def _study(path: Path) -> Section:
     command = _command(["tune", "--trials", str(len(numbers))], outcome["settings"])
     return Section(
         "Study",
-        [tables.of_study(outcome)],
+        [summaries.of_study(outcome)],
         _curves(logs, (f"val_{outcome['metric']}",)),
         {"To repeat it": command},
         dump_yaml(outcome["best_params"]),

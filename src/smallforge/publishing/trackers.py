@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from typing import Any
 
 from smallforge.config.settings import Settings
-from smallforge.console import log
-from smallforge.errors import InputError
-from smallforge.files import write_text
 from smallforge.runs.folder import RunFolder
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+from smallforge.system.files import write_text
 from smallforge.training.loop import Callback, Loop
 
 

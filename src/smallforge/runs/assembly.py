@@ -9,16 +9,16 @@ from torch import nn
 
 from smallforge.config.settings import Settings
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.models import registry
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import add_adapters, merged_weights
 from smallforge.models.own_class import OwnModel
 from smallforge.models.pretrained import from_description, load_pretrained
 from smallforge.runs.checkpoints import list_checkpoints
+from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.tensors import Damaged, Tensors, checksum, load_into, read_tensors, weights_of
-from smallforge.runs.trust import Trust, trusted_settings
+from smallforge.system.errors import InputError
 
 
 def stored_tensors(model: LanguageModel, settings: Settings) -> Tensors:
@@ -54,7 +54,7 @@ def assemble(
     vocabulary: Vocabulary,
     record: dict[str, Any],
     device: torch.device,
-    trust: Trust,
+    trust: CustomCode,
 ) -> LanguageModel:
     """The run's model, ready for `stored_tensors` to be loaded into it."""
     settings = trusted_settings(folder, settings, trust)
@@ -98,7 +98,7 @@ class Loaded:
     vocabulary: Vocabulary
     model: LanguageModel
 
-    def merged(self, trust: Trust) -> "Loaded":
+    def merged(self, trust: CustomCode) -> "Loaded":
         """The same model with its adapters folded in."""
         if not self.settings.lora.enabled:
             return self
@@ -123,7 +123,7 @@ def find_weights(path: Path) -> tuple[Path, Path | None]:
     return path, None
 
 
-def open_run(path: Path, device: torch.device, trust: Trust) -> Loaded:
+def open_run(path: Path, device: torch.device, trust: CustomCode) -> Loaded:
     """A run's best weights, or those of the folder inside it that `path` names."""
     root, chosen = find_weights(path)
     folder = RunFolder.existing(root)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smallforge.console import log
-from smallforge.files import PARTIAL, flush, remove, replacing
-from smallforge.machine import Machine
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.tensors import Damaged, Tensors, read_tensors, write_tensors
-from smallforge.shards import is_sharded, local
+from smallforge.system.console import log
+from smallforge.system.files import PARTIAL, flush, remove, replacing
+from smallforge.system.machine import Machine
+from smallforge.system.shards import is_sharded, local
 
 _TRAINING = "training.safetensors"
 

@@ -14,8 +14,8 @@ from filelock import FileLock, Timeout
 from smallforge.config.layering import flatten, validate
 from smallforge.config.settings import Settings
 from smallforge.config.yaml_files import dump_yaml, read_yaml
-from smallforge.errors import InputError
-from smallforge.files import PARTIAL, read_json, remove, write_json, write_text
+from smallforge.system.errors import InputError
+from smallforge.system.files import PARTIAL, read_json, remove, write_json, write_text
 
 FORMAT = 1
 WEIGHTS = "model.safetensors"

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from smallforge.files import write_text
+from smallforge.system.files import write_text
 
 Row = dict[str, Any]
 

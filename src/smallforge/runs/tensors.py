@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from smallforge.errors import InputError
-from smallforge.shards import local, own_rows
+from smallforge.system.errors import InputError
+from smallforge.system.shards import local, own_rows
 
 Tensors = dict[str, Tensor]
 _KEY = "smallforge"

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from smallforge.console import log
-from smallforge.layers.embedding import NgramTable
-from smallforge.machine import Machine
-from smallforge.models.base import Decoder
+from smallforge.models.kernels import choose_kernels
+from smallforge.models.language_model import Decoder
+from smallforge.system.console import log
 from smallforge.training.loop import Loop
 from smallforge.training.parallel import share_gradients
 
@@ -28,15 +27,8 @@ def accelerate(loop: Loop) -> None:
         # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
         for block in blocks if isinstance(model, Decoder) else [model.core]:
             block.compile()
-    use_sparse_tables(model, machine)
+    choose_kernels(model, machine.device)
     share_gradients(loop)
-
-
-def use_sparse_tables(model: nn.Module, machine: Machine) -> None:
-    """A dense gradient for the n-gram table would cost a CPU more than the rest of the step."""
-    for module in model.modules():
-        if isinstance(module, NgramTable):
-            module.sparse = machine.device.type == "cpu"
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:

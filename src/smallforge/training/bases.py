@@ -8,18 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smallforge import remote
 from smallforge.config.settings import ModelSettings, Settings
-from smallforge.console import log
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer, full_hub_name
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.models import registry
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import vocabulary_layers
 from smallforge.models.pretrained import Pretrained, load_pretrained
 from smallforge.runs.assembly import find_weights, open_run
+from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.tensors import (
     Tensors,
@@ -29,7 +27,9 @@ from smallforge.runs.tensors import (
     read_tensors,
     weights_of,
 )
-from smallforge.runs.trust import Trust, trusted_settings
+from smallforge.system import downloads
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
 
 _WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 _WRAPPERS = ("_orig_mod.", "module.")
@@ -50,7 +50,7 @@ class Base:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
 
 
-def open_base(settings: Settings, trust: Trust) -> Base:
+def open_base(settings: Settings, trust: CustomCode) -> Base:
     name = settings.base.path or ""
     path = Path(name).expanduser()
     if not path.exists():
@@ -84,20 +84,20 @@ def _fetch(name: str) -> Path | None:
     """A pushed run or a single file. None leaves the name to `transformers`."""
     owner, repository, file = (*full_hub_name(name).split("/", 2), "", "")[:3]
     repository = f"{owner}/{repository}"
-    if not remote.could_be_repository(repository) or repository.endswith(_WEIGHT_FILES):
+    if not downloads.could_be_repository(repository) or repository.endswith(_WEIGHT_FILES):
         raise InputError(
             f"There is no run, file or model {name}. Check the path, or give OWNER/NAME."
         )
     if (
-        remote.fetch_optional(repository, "run.json")
-        and (path := remote.fetch_run(repository) / file).exists()
+        downloads.fetch_optional(repository, "run.json")
+        and (path := downloads.fetch_run(repository) / file).exists()
     ):
         return path
     if not file:
         return None
     for beside in ("tokenizer.json", "tokenizer_config.json"):
-        remote.fetch_optional(repository, Path(file).with_name(beside).as_posix())
-    return remote.fetch_file(repository, file)
+        downloads.fetch_optional(repository, Path(file).with_name(beside).as_posix())
+    return downloads.fetch_file(repository, file)
 
 
 def _read_weights(path: Path) -> Tensors:

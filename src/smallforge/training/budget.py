@@ -10,9 +10,9 @@ from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.data.examples import examples_of
 from smallforge.data.stored import Corpus
-from smallforge.machine import Machine, has_native_bf16, is_out_of_memory
 from smallforge.models import registry
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.machine import Machine, has_native_bf16, is_out_of_memory
 from smallforge.training import defaults
 from smallforge.training.speed import DISK_BYTES_PER_SECOND, Speed, measure_speed
 

@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from smallforge.console import Update, duration, log
 from smallforge.data.batches import Examples
-from smallforge.errors import SmallforgeError
 from smallforge.evaluation.loss import evaluate
 from smallforge.evaluation.scoring import bits_per_byte, perplexity
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.log import Row, append_row, history_of
+from smallforge.system.console import Update, duration, log
+from smallforge.system.errors import SmallforgeError
 from smallforge.training.loop import Callback, Loop
-from smallforge.training.snapshots import best_note, keep_weights
+from smallforge.training.saving import best_note, keep_weights
 
 
 class Clock(Callback):

@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from smallforge.config.settings import Settings
-from smallforge.console import log, megabytes
 from smallforge.data.batches import Examples
 from smallforge.data.sources import Source
 from smallforge.data.stored import Corpus
-from smallforge.errors import InputError, UnfitModel
-from smallforge.machine import Machine
 from smallforge.models import footprint, registry
-from smallforge.models.base import LanguageModel, ModelConfig
+from smallforge.models.language_model import LanguageModel, ModelConfig
+from smallforge.system.console import log, megabytes
+from smallforge.system.errors import InputError, UnfitModel
+from smallforge.system.machine import Machine
 from smallforge.training.bases import Base
 from smallforge.training.schedule import step_limit
 

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 from smallforge.config.layering import LIMITS, Flat
 from smallforge.config.settings import Settings
-from smallforge.console import log
-from smallforge.errors import InputError, Interrupted, SmallforgeError
+from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.trust import Trust, trusted_settings
+from smallforge.system.console import log
+from smallforge.system.errors import InputError, Interrupted, SmallforgeError
 
 if TYPE_CHECKING:
     from smallforge.data.vocabulary import Vocabulary
-    from smallforge.machine import Machine
-    from smallforge.models.base import LanguageModel
+    from smallforge.models.language_model import LanguageModel
+    from smallforge.system.machine import Machine
     from smallforge.training.loop import Callback, Loop
     from smallforge.training.setup import Ready
 
@@ -63,7 +63,7 @@ class Result:
 class Hooks:
     """What a caller adds to a run besides its settings."""
 
-    trust: Trust = field(default_factory=Trust)
+    trust: CustomCode = field(default_factory=CustomCode)
     started: float = field(default_factory=time.monotonic)
     """When the time budget began."""
     check: "Callable[[LanguageModel, Settings, Vocabulary], None] | None" = None
@@ -116,7 +116,7 @@ def _proceed(
     folder: RunFolder | None, settings: Settings, hooks: Hooks, resuming: bool = False
 ) -> Result:
     with _interruptible(folder):
-        from smallforge.machine import Machine, limit_threads
+        from smallforge.system.machine import Machine, limit_threads
         from smallforge.training import running, setup
 
         limit_threads()

@@ -14,9 +14,9 @@ from smallforge.data.batches import Batch, Feed, Step
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import count_bytes
 from smallforge.layers.cache import Cache
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.runs.log import Row
+from smallforge.system.machine import Machine
 from smallforge.training.objective import Objective
 from smallforge.training.optimizer import Optimizer
 from smallforge.training.schedule import Schedule, step_limit

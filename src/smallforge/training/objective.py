@@ -8,7 +8,7 @@ from smallforge.data.batches import Batch
 from smallforge.evaluation.scoring import prediction_sums, read_batch
 from smallforge.layers.cache import Cache
 from smallforge.layers.cross_entropy import linear_cross_entropy
-from smallforge.models.base import LanguageModel
+from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import added_rows
 
 _LARGE_VOCABULARY = 1000

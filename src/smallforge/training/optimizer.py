@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 
 from smallforge.config.settings import OptimizerSettings
 from smallforge.layers.embedding import NgramTable
-from smallforge.shards import is_sharded, local, own_rows, whole
+from smallforge.system.shards import is_sharded, local, own_rows, whole
 from smallforge.training.newton_schulz import orthogonalise
 
 Named = dict[str, nn.Parameter]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from smallforge.config.settings import Settings
-from smallforge.machine import Machine
-from smallforge.models.base import Decoder
-from smallforge.shards import is_sharded
+from smallforge.models.language_model import Decoder
+from smallforge.system.machine import Machine
+from smallforge.system.shards import is_sharded
 from smallforge.training.loop import Loop
 
 

@@ -4,18 +4,18 @@ from itertools import groupby
 
 from smallforge.config.settings import Settings
 from smallforge.data.batches import IGNORE, Batch
-from smallforge.data.examples import describe_losses, examples_of
+from smallforge.data.examples import describe_dropped_rows, examples_of
 from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.machine import Machine
-from smallforge.runs.trust import Trust
+from smallforge.runs.custom_code import CustomCode
+from smallforge.system.machine import Machine
 from smallforge.training.setup import read_data
 
 _SHOWN = 3
 
 
 def preview_of(settings: Settings, trust_code: bool) -> str:
-    corpus, _ = read_data(settings, Machine.pick(settings.training.device), Trust(trust_code))
+    corpus, _ = read_data(settings, Machine.pick(settings.training.device), CustomCode(trust_code))
     examples = examples_of(corpus, "train", settings.data, settings.training.seq_len)
     keys = examples.evaluation_keys()
     keys.sort()
@@ -24,7 +24,7 @@ def preview_of(settings: Settings, trust_code: bool) -> str:
         text = _marked(examples.collate(keys[number : number + 1]), corpus.vocabulary)
         parts.append(f"--- example {number + 1}\n{text}")
     if isinstance(examples, Sequences):
-        parts.append(describe_losses(examples, "training"))
+        parts.append(describe_dropped_rows(examples, "training"))
     return "\n\n".join(parts)
 
 

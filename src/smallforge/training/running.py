@@ -4,18 +4,18 @@ import errno
 import math
 from typing import Any
 
-from smallforge.console import log, progress
-from smallforge.errors import SmallforgeError
-from smallforge.machine import is_out_of_memory
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import Row, history_of, read_rows, rewind
 from smallforge.runs.tensors import load_into, read_tensors
+from smallforge.system.console import log, progress
+from smallforge.system.errors import SmallforgeError
+from smallforge.system.machine import is_out_of_memory
 from smallforge.training import callbacks
 from smallforge.training.acceleration import accelerate
 from smallforge.training.job import Hooks, MakeCallbacks, Result
 from smallforge.training.loop import Callback, Loop
+from smallforge.training.saving import Saving, best_note, current_weights
 from smallforge.training.setup import Ready
-from smallforge.training.snapshots import Saving, best_note, current_weights
 
 
 def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | None) -> Result:

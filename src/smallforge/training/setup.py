@@ -9,30 +9,30 @@ from typing import Any
 import torch
 
 from smallforge.config.settings import Settings
-from smallforge.console import log
 from smallforge.data.batches import Examples, Feed
 from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of, report_losses
+from smallforge.data.examples import examples_of, warn_of_dropped_rows
 from smallforge.data.stored import Corpus
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
-from smallforge.machine import Machine
 from smallforge.models import registry
-from smallforge.models.base import Decoder, LanguageModel
+from smallforge.models.language_model import Decoder, LanguageModel
 from smallforge.models.lora import count_parameters, vocabulary_layers
 from smallforge.runs.assembly import adapt, assemble, build_plain
 from smallforge.runs.checkpoints import Checkpoint, save_weights
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.tensors import weights_of
-from smallforge.runs.trust import Trust
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
 from smallforge.training import defaults
 from smallforge.training.bases import Base, inherit, load_base, open_base
 from smallforge.training.budget import Planner
 from smallforge.training.job import Hooks
 from smallforge.training.loop import Loop
 from smallforge.training.parallel import sharding_blocks, shards_model
+from smallforge.training.saving import restore
 from smallforge.training.schedule import Schedule, warmup_steps
-from smallforge.training.snapshots import restore
 
 
 @dataclass
@@ -42,7 +42,9 @@ class Ready:
     record: dict[str, Any]
 
 
-def read_data(settings: Settings, machine: Machine, trust: Trust) -> tuple[Corpus, Base | None]:
+def read_data(
+    settings: Settings, machine: Machine, trust: CustomCode
+) -> tuple[Corpus, Base | None]:
     base = open_base(settings, trust) if settings.base.path else None
     given = inherit(settings, base) if base else None
     defaults.check_task(settings)
@@ -127,7 +129,7 @@ def _new_model(
     record: dict[str, Any],
     folder: RunFolder,
     machine: Machine,
-    trust: Trust,
+    trust: CustomCode,
 ) -> LanguageModel:
     if defaults.is_built_in(settings):
         config = registry.configure(settings.model, vocabulary.size, settings.training.seq_len)
@@ -169,8 +171,8 @@ def _ready(
         examples_of(corpus, side, settings.data, settings.training.seq_len)
         for side in ("train", "val")
     )
-    report_losses(train, "training")
-    report_losses(val, "validation")
+    warn_of_dropped_rows(train, "training")
+    warn_of_dropped_rows(val, "validation")
     if (limit := settings.evaluation.max_tokens) and limit < val.tokens:
         log.info(
             "Each evaluation scores about %s of %s validation tokens.",
@@ -190,7 +192,7 @@ def go_on(
     settings: Settings,
     folder: RunFolder,
     machine: Machine,
-    trust: Trust,
+    trust: CustomCode,
     checkpoint: Checkpoint | None,
 ) -> Ready:
     record, vocabulary = folder.read_record(), Vocabulary.load(folder.path)

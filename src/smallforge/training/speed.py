@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples, Feed
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.machine import Machine
-from smallforge.models.base import LanguageModel
-from smallforge.training.acceleration import use_sparse_tables
+from smallforge.models.kernels import choose_kernels
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.machine import Machine
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule
 
@@ -48,7 +48,7 @@ def measure_speed(
     feed = Feed(examples, trial.training, parts, machine.rank, machine.ranks)
     alone = Machine.pick(str(machine.device), trial.training.precision)
     loop = Loop(model, feed, vocabulary, trial, alone, Schedule(0), 1)
-    use_sparse_tables(model, machine)
+    choose_kernels(model, machine.device)
     times: list[float] = []
     while all(machine.gather(_needs_more(times, seconds_left))):
         started = time.perf_counter()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
 from smallforge.data.tables import Row
-from smallforge.errors import InputError, SmallforgeError, first_line
+from smallforge.system.errors import InputError, SmallforgeError, first_line
 
 SHORT_NAMES = {
     "wikitext-2": ("Salesforce/wikitext", "wikitext-2-raw-v1"),

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from smallforge import remote
-from smallforge.cache import as_spec
 from smallforge.config.layering import from_flags, parse_overrides, resolve
 from smallforge.config.settings import Settings
-from smallforge.errors import InputError
-from smallforge.files import refuse_filled, replacing
 from smallforge.publishing.callbacks import publishing_callbacks
-from smallforge.runs.trust import READY_MODULE, Trust
+from smallforge.runs.custom_code import READY_MODULE, CustomCode
+from smallforge.system import downloads
+from smallforge.system.disk_cache import as_spec
+from smallforge.system.errors import InputError
+from smallforge.system.files import refuse_filled, replacing
 from smallforge.training import job
 from smallforge.training.job import Hooks, Result
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from smallforge.run import Run
+    from smallforge.api.loaded_run import Run
 
 PathLike = str | os.PathLike[str]
 EpochCallback = Callable[[int, dict[str, list[Any]]], object]
@@ -67,8 +67,8 @@ def resume(
     **options: Any,
 ) -> Result:
     """Go on with an interrupted run. A run on the Hub is first fetched into `output_dir`."""
-    if remote.names_repository(run):
-        run = remote.fetch_run(str(run), Path(output_dir or Path("runs", Path(run).name)))
+    if downloads.names_repository(run):
+        run = downloads.fetch_run(str(run), Path(output_dir or Path("runs", Path(run).name)))
     elif output_dir:
         raise InputError(
             "A run resumes in its own folder. Leave --output-dir out, or copy the folder."
@@ -92,12 +92,12 @@ def load(
 
     `merge` folds adapters into a plain model. `model` takes the weights of a ready-made module.
     """
-    from smallforge.machine import pick_device
-    from smallforge.run import Run
+    from smallforge.api.loaded_run import Run
     from smallforge.runs.assembly import open_run
+    from smallforge.system.machine import pick_device
 
-    trust = Trust(trust_code, model)
-    loaded = open_run(remote.local_run(run), pick_device(device), trust)
+    trust = CustomCode(trust_code, model)
+    loaded = open_run(downloads.local_run(run), pick_device(device), trust)
     return Run(loaded.merged(trust) if merge else loaded)
 
 
@@ -134,7 +134,7 @@ def _hooks(
     trial: Any,
     epoch_callback: EpochCallback | None,
 ) -> Hooks:
-    trust = Trust(trust_code, None if isinstance(model, str) else model)
+    trust = CustomCode(trust_code, None if isinstance(model, str) else model)
     return Hooks(
         trust,
         check=_refuse_leak,

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from smallforge.config.settings import Settings
-from smallforge.errors import InputError
 from smallforge.runs.folder import RunFolder
+from smallforge.system.errors import InputError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,14 +17,14 @@ READY_MODULE = "ready-made:"
 
 
 @dataclass
-class Trust:
+class CustomCode:
     """What the caller allows or supplies, for a run whose model is not built in."""
 
     code: bool = False
     module: "nn.Module | None" = None
 
 
-def trusted_settings(folder: RunFolder, settings: Settings, trust: Trust) -> Settings:
+def trusted_settings(folder: RunFolder, settings: Settings, trust: CustomCode) -> Settings:
     """`settings`, with a user's class pointed at the run's own copy of its file."""
     name = settings.model.name
     if ":" not in name or trust.module is not None:

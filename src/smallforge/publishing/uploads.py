@@ -8,13 +8,13 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, get_token
 
-from smallforge.console import log
-from smallforge.errors import InputError, SmallforgeError, first_line
-from smallforge.files import PARTIAL, remove
 from smallforge.publishing.card import model_card
-from smallforge.remote import REPOSITORY
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.folder import RunFolder
+from smallforge.system.console import log
+from smallforge.system.downloads import REPOSITORY
+from smallforge.system.errors import InputError, SmallforgeError, first_line
+from smallforge.system.files import PARTIAL, remove
 from smallforge.training.loop import Callback, Loop
 
 _UPLOADED = (

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from smallforge.console import log
-from smallforge.errors import Interrupted
 from smallforge.layers.cache import Cache
 from smallforge.runs.assembly import stored_tensors
 from smallforge.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import flush_log
 from smallforge.runs.tensors import Tensors, load_into, read_note
-from smallforge.shards import whole
+from smallforge.system.console import log
+from smallforge.system.errors import Interrupted
+from smallforge.system.shards import whole
 from smallforge.training.loop import Callback, Loop, State
 from smallforge.training.schedule import Schedule
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -132,8 +132,16 @@ def pick_device(name: str) -> torch.device:
 
 def has_native_bf16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Elsewhere it is far slower than float32."""
-    abilities: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(abilities.get("avx512_bf16") or abilities.get("amx_bf16"))
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def mkl_is_narrow() -> bool:
+    """Whether this is an AMD CPU with AVX-512, where oneDNN multiplies faster than MKL."""
+    return "AMD" in _cpu().get("cpu_name", "") and bool(_cpu().get("avx512_f"))
+
+
+def _cpu() -> Mapping[str, Any]:
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 def limit_threads() -> None:

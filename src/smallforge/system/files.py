@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from smallforge.errors import InputError
+from smallforge.system.errors import InputError
 
 STDIN = Path("standard input")
 PARTIAL = ".partial-"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from smallforge.api import PathLike, settings_of
+from smallforge.api.training import PathLike, settings_of
 from smallforge.config.layering import resolve
-from smallforge.errors import InputError
-from smallforge.files import write_json
+from smallforge.system.errors import InputError
+from smallforge.system.files import write_json
 
 if TYPE_CHECKING:
     from torch import nn
@@ -60,7 +60,7 @@ def probe(
     """`needle`, `recall` or `length`. A run keeps the result, for its report."""
     from smallforge.experiments import probes
     from smallforge.experiments.subject import is_trained, open_subject
-    from smallforge.machine import Machine
+    from smallforge.system.machine import Machine
 
     if kind not in ("needle", "recall", "length") or trials < 2:
         raise InputError("The probes are needle, recall and length, and --trials is 2 or more.")

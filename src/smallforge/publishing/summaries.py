@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from smallforge.console import megabytes
+from smallforge.system.console import megabytes
 
 Table = tuple[list[list[str]], list[str]]
 

@@ -5,9 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-from smallforge.cache import cache_path
-from smallforge.errors import InputError, first_line
-from smallforge.files import refuse_filled, replacing
+from smallforge.system.disk_cache import cache_path
+from smallforge.system.errors import InputError, first_line
+from smallforge.system.files import refuse_filled, replacing
 
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

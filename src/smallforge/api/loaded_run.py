@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from smallforge.cache import as_spec
 from smallforge.config.layering import FLAGS, validate
-from smallforge.console import log
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of, report_losses
+from smallforge.data.examples import examples_of, warn_of_dropped_rows
 from smallforge.data.shapes import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.errors import InputError
 from smallforge.evaluation.loss import evaluate
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
-from smallforge.machine import Machine
 from smallforge.runs.assembly import Loaded
+from smallforge.system.console import log
+from smallforge.system.disk_cache import as_spec
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
 
 _COLUMNS = ("text_column", "prompt_column", "response_column")
 OnText = Callable[[str], object] | None
@@ -108,7 +108,7 @@ class Run:
         earlier = self.record["tokens_in_cache"] if dataset is None else None
         corpus = load_corpus(data, vocabulary, whole=dataset is not None, earlier=earlier)
         examples = examples_of(corpus, "val", data, length)
-        report_losses(examples, "evaluation")
+        warn_of_dropped_rows(examples, "evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
         machine = Machine(next(self.model.parameters()).device)
         scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)

@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from smallforge.errors import InputError
-from smallforge.files import replacing
+from smallforge.system.errors import InputError
+from smallforge.system.files import replacing
 
 _VERSION = 1
 

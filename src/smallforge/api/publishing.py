@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from smallforge import remote
-from smallforge.api import PathLike
-from smallforge.errors import InputError
-from smallforge.files import refuse_filled, replacing, write_text
+from smallforge.api.training import PathLike
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.trust import Trust
+from smallforge.system import downloads
+from smallforge.system.errors import InputError
+from smallforge.system.files import refuse_filled, replacing, write_text
 
 
 def report(*runs: PathLike, output: PathLike | None = None, trust_code: bool = False) -> Path:
@@ -32,7 +32,7 @@ def export(run: PathLike, folder: PathLike, *, adapter: bool = False) -> Path:
     from smallforge.runs.assembly import open_run
 
     destination = refuse_filled(Path(folder).expanduser())
-    loaded = open_run(remote.local_run(run), torch.device("cpu"), Trust())
+    loaded = open_run(downloads.local_run(run), torch.device("cpu"), CustomCode())
     with replacing(destination.absolute()) as partial:
         write_export(loaded, partial, adapter=adapter)
     return destination
@@ -40,7 +40,7 @@ def export(run: PathLike, folder: PathLike, *, adapter: bool = False) -> Path:
 
 def push(run: PathLike, hf_repo: str | None = None) -> str:
     """Upload a run. A repository that does not exist yet is made private."""
-    from smallforge.publishing.hub import Destination, stage
+    from smallforge.publishing.uploads import Destination, stage
 
     folder = RunFolder.existing(run)
     folder.read_record()

@@ -1,0 +1,1 @@
+"""Files, the cache, the console and the machine: what knows nothing of models."""
