@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from smallforge import InputError
 from smallforge.config.settings import DataSettings
 from smallforge.data import tables
-from smallforge.data.shapes import Conversation, Pair
+from smallforge.data.pairs import Pair
+from smallforge.data.shapes import Conversation
 from smallforge.data.sources import Document, open_source
 
 TEXTS = ["NA", "null", "007", 'a "quoted", word; more', "two\nlines", "naïve 日本語", "x" * 200_000]

@@ -8,7 +8,7 @@ from smallforge.config.layering import FLAGS, validate
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
 from smallforge.data.examples import examples_of, warn_of_dropped_rows
-from smallforge.data.shapes import Pair
+from smallforge.data.pairs import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluate

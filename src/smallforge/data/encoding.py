@@ -9,7 +9,8 @@ import numpy as np
 import xxhash
 
 from smallforge.config.settings import DataSettings
-from smallforge.data.shapes import Conversation, Item, Pair
+from smallforge.data.pairs import Pair
+from smallforge.data.shapes import Conversation, Item
 from smallforge.data.spool import Side, Spool
 from smallforge.data.token_files import FORMAT, META, dtype_for
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer

@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
 from smallforge.data import hub_datasets, tables
-from smallforge.data.shapes import Item, Pair, Shapes
+from smallforge.data.pairs import Pair, PairShapes
+from smallforge.data.shapes import Item, Shapes
 from smallforge.system.console import log
 from smallforge.system.errors import InputError, suggestion
 from smallforge.system.files import STDIN, open_text, refuse_nul
@@ -52,7 +53,7 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
     if paths := list_files(spec):
         return _files(spec, paths, data)
     if stream := hub_datasets.locate(spec, data, validation=validation):
-        shapes = Shapes(data)
+        shapes = _shapes(data)
 
         def items() -> Iterator[Item | Document | None]:
             if stream.one_text:
@@ -67,6 +68,10 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
         f"There is no file or folder {spec}, and no data set has that name. "
         f"Check the path. {suggestion(spec, BUILT_IN)}"
     )
+
+
+def _shapes(data: DataSettings) -> Shapes | PairShapes:
+    return PairShapes(data) if data.source_lang or data.target_lang else Shapes(data)
 
 
 def stamps(paths: list[Path]) -> list[object]:
@@ -113,11 +118,11 @@ def _is_text(path: Path) -> bool:
 
 
 def _files(name: str, paths: list[Path], data: DataSettings) -> Source:
-    shapes = Shapes(data)
+    shapes = _shapes(data)
 
     def items() -> Iterator[Item | Document | None]:
         for path in paths:
-            if _suffix(path) in _TABLES or shapes.languages:
+            if _suffix(path) in _TABLES or isinstance(shapes, PairShapes):
                 yield from map(shapes.read, _rows(path, data.encoding, shapes))
             else:
                 yield Document(_pieces(path, data.encoding))
@@ -126,7 +131,7 @@ def _files(name: str, paths: list[Path], data: DataSettings) -> Source:
     return Source(name, items, stamps(paths), size)
 
 
-def _rows(path: Path, encoding: str, shapes: Shapes) -> Iterator[tables.Row]:
+def _rows(path: Path, encoding: str, shapes: Shapes | PairShapes) -> Iterator[tables.Row]:
     suffix = _suffix(path)
     if suffix == ".parquet":
         return tables.read_parquet(path)
@@ -134,7 +139,7 @@ def _rows(path: Path, encoding: str, shapes: Shapes) -> Iterator[tables.Row]:
         return tables.read_json(path, encoding)
     if suffix in (".jsonl", ".ndjson"):
         return tables.read_json_lines(path, encoding)
-    unnamed = shapes.languages if shapes.languages and suffix != ".csv" else None
+    unnamed = shapes.languages if isinstance(shapes, PairShapes) and suffix != ".csv" else None
     return tables.read_delimited(path, encoding, suffix != ".csv", shapes.fits, unnamed)
 
 

@@ -9,7 +9,8 @@ from typing import BinaryIO, Literal, NamedTuple
 import numpy as np
 import xxhash
 
-from smallforge.data.shapes import Conversation, Item, Pair
+from smallforge.data.pairs import Pair
+from smallforge.data.shapes import Conversation, Item
 from smallforge.data.sources import Document, Source
 from smallforge.system.console import megabytes, progress
 from smallforge.system.errors import InputError
