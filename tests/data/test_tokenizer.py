@@ -1,3 +1,5 @@
+import json
+import random
 from pathlib import Path
 
 import pytest
@@ -7,8 +9,8 @@ from hypothesis import strategies as st
 
 from smallforge import InputError
 from smallforge.data.chat_format import ChatFormat, install_template
-from smallforge.data.tokenizer import Tokenizer
-from smallforge.data.tokenizer_specs import existing_tokenizer
+from smallforge.data.tokenizer import SPLIT_PATTERN, Tokenizer
+from smallforge.data.tokenizer_specs import existing_tokenizer, learn_tokenizer
 
 BYTE, BPE = Tokenizer.of_bytes(), Tokenizer.trained_on([prose()], 300)
 TEXTS = st.lists(st.text(st.characters(codec="utf-8")) | st.sampled_from(["</s>", "<pad>"])).map(
@@ -50,6 +52,41 @@ def test_a_saved_tokenizer_is_the_same():
 def test_gpt2_comes_from_the_hub_with_its_end_token():
     tokenizer = existing_tokenizer("gpt2")
     assert (tokenizer.encode("Hello world"), tokenizer.eos_id) == ([15496, 995], 50256)
+
+
+@pytest.mark.parametrize("word", ["पानी", "ที่นี่", "தமிழ்", "cafe\u0301s"])
+def test_a_word_with_combining_marks_can_be_one_token(word):
+    assert len(Tokenizer.trained_on([f"{word}\n"] * 5, 300).encode(word)) == 1
+
+
+def test_the_split_pattern_is_one_that_other_runtimes_know():
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    assert SPLIT_PATTERN == PRETOKENIZE_REGEX
+
+
+def test_text_without_spaces_is_learnt_from_a_sample_in_short_words(monkeypatch):
+    given, train = [], Tokenizer.trained_on
+    monkeypatch.setattr(Tokenizer, "trained_on", lambda texts, _: given.append(list(texts)))
+    dna, words = "".join(random.Random(0).choices("ACGT", k=50_000)), "word " * 10_000
+    for text in (dna, words):
+        learn_tokenizer("bpe", lambda text=text: [text] * 160, 8_000_000)
+    assert list(map(len, given)) == [20, 160]
+    tokens = train([("A" * 256 + "B" * 256) * 20], 400).backend.get_vocab()
+    assert not [token for token in tokens if "AB" in token]  # no word held both letters
+
+
+def test_a_vocabulary_past_the_limit_is_refused_wherever_it_comes_from(cli):
+    stored = json.loads(BYTE.backend.to_str())
+    stored["model"]["vocab"]["far"] = 4_000_000_000
+    Path("huge.json").write_text(json.dumps(stored))
+    for flags in (
+        {"dataset": "python-docs", "tokenizer": "huge.json"},
+        {"dataset": "python-docs", "tokenizer": "bpe:" + "9" * 5000},
+        {"dataset": "synthetic", "set": {"data.vocab_size": 2**22 + 1}},
+    ):
+        outcome = cli("train", **flags)
+        assert outcome.status == 2 and "4194304" in outcome.err.replace(",", "")
 
 
 def spelled(tokenizer, ids):

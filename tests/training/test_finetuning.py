@@ -1,3 +1,4 @@
+import io
 import shutil
 from pathlib import Path
 
@@ -189,6 +190,16 @@ def test_a_base_is_scored_on_conversations_without_being_changed(trained, chats)
     tuned = smallforge.finetune(trained, chats, max_steps=30, seq_len=200).run_dir
     assert smallforge.load(tuned).evaluate(chats)["loss"] < before
     assert run.tokenizer.vocab_size == size
+
+
+def test_chat_refuses_a_line_that_is_not_utf8_and_goes_on(chats, cli, monkeypatch):
+    run = smallforge.train(chats, size="tiny", tokenizer="byte", max_steps=1).run_dir
+    expected = cli("chat", run, prompt="a cat", temperature=0, max_new_tokens=4).out
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\na cat\r\n"), "utf-8"))
+    outcome = cli("chat", run, temperature=0, max_new_tokens=4)
+    assert (outcome.status, outcome.out) == (0, "\n" + expected)
+    assert "not UTF-8" in outcome.err
+    assert cli("chat", run, prompt="a", system="caf\udce9").status == 2
 
 
 def test_qlora_without_a_base_warns_and_trains_its_embeddings(chats, capsys):

@@ -1,5 +1,6 @@
 """chat."""
 
+import io
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -50,6 +51,9 @@ def chat(
 
 
 def _typed() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # A line that is not UTF-8 then gets as far as `ask`, which refuses that line alone.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

@@ -9,14 +9,13 @@ from typing import Any, NoReturn
 import numpy as np
 import xxhash
 
-from smallforge.data.tokenizer import Ids, Tokenizer
+from smallforge.data.tokenizer import MAX_VOCABULARY, Ids, Tokenizer
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json
 
 FORMAT = 1
 META = "meta.json"
 MAX_PICKLE_BYTES = 64_000_000
-MAX_VOCABULARY = 2**22
 _SCAN_BYTES = 1 << 23
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 import tokenizers
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import AddedToken, decoders, models, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, trainers
 
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json, write_json, write_text
@@ -19,6 +19,14 @@ from smallforge.system.files import read_json, write_json, write_text
 Ids = NDArray[np.integer[Any]]
 SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 SMALLEST_BPE = 256 + len(SPECIALS)
+MAX_VOCABULARY = 2**22
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+"""Keeps combining marks with their letters. llama.cpp knows it as `qwen35`, and can use no
+pattern that it does not know, so not a character of it may change."""
+_LONGEST_WORD = 256
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -58,6 +66,12 @@ class Tokenizer:
     @classmethod
     def trained_on(cls, texts: Iterable[str], size: int) -> "Tokenizer":
         backend = _byte_level(models.BPE())
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
         trainer = trainers.BpeTrainer(
             vocab_size=size,
             min_frequency=2,
@@ -66,12 +80,13 @@ class Tokenizer:
             initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
             max_token_length=64,
         )
-        backend.train_from_iterator(texts, trainer)
+        backend.train_from_iterator(_with_short_words(texts), trainer)
         return cls(backend, {"kind": "bpe", **SPECIALS})
 
     @classmethod
     def of_ids(cls, size: int) -> "Tokenizer":
         """For data that is ids alone: its text is the numbers, with spaces between."""
+        _check_size(size, "The data")
         backend = tokenizers.Tokenizer(models.WordLevel({str(i): i for i in range(size)}))
         backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         return cls(backend, {"kind": "ids"})
@@ -94,6 +109,7 @@ class Tokenizer:
             if isinstance(value := found.get(key), str | dict)
         }
         tokenizer = cls(backend, config)
+        _check_size(tokenizer.vocab_size, str(file))
         if tokenizer.kind == "file" and tokenizer.eos_id is None:
             known = (token for token in _END_TOKENS if backend.token_to_id(token) is not None)
             tokenizer.ensure_special("eos_token", next(known, SPECIALS["eos_token"]))
@@ -118,7 +134,7 @@ class Tokenizer:
     @cached_property
     def vocab_size(self) -> int:
         """One more than the highest id, added tokens included."""
-        return int(max(self.backend.get_vocab().values())) + 1
+        return int(max(self.backend.get_vocab().values(), default=-1)) + 1
 
     @cached_property
     def specials(self) -> dict[str, int]:
@@ -206,6 +222,22 @@ class Tokenizer:
         for (token, index), text in zip(ordinary.items(), texts, strict=True):
             sizes[index] = 1 if _BYTE_TOKEN.fullmatch(token) else len(text.encode()) - before
         return sizes
+
+
+def _check_size(size: int, owner: str) -> None:
+    if not 0 < size <= MAX_VOCABULARY:
+        raise InputError(
+            f"{owner} has a vocabulary of {size:,} ids. It must be from 1 to {MAX_VOCABULARY:,}."
+        )
+
+
+def _with_short_words(texts: Iterable[str]) -> Iterator[str]:
+    """The trainer's time grows with the square of a word's length, and DNA is all one word."""
+    for text in texts:
+        if max(map(len, text.split()), default=0) > _LONGEST_WORD:
+            yield from re.split(rf"(\S{{{_LONGEST_WORD}}})", text)
+        else:
+            yield text
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

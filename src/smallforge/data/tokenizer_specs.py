@@ -5,11 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from smallforge.data.tokenizer import SMALLEST_BPE, Tokenizer
+from smallforge.data.tokenizer import MAX_VOCABULARY, SMALLEST_BPE, Tokenizer
 from smallforge.system.downloads import could_be_repository, fetch_file, fetch_optional
 from smallforge.system.errors import InputError
 
 BPE_SAMPLE_BYTES = 32_000_000
+_SMALLEST_SAMPLE = 4_000_000
+_LONG_WORD, _LONG_WORD_COST = 32, 8
 _LEARNED = re.compile(r"char|bpe(?::(\d+))?", re.IGNORECASE)
 _HUB_ALIASES = {"gpt2": "openai-community/gpt2", "distilgpt2": "distilbert/distilgpt2"}
 _KINDS = "char, byte, bpe, bpe:N, gpt2, a Hub name as OWNER/NAME, or the path of a tokenizer.json"
@@ -18,9 +20,9 @@ _KINDS = "char, byte, bpe, bpe:N, gpt2, a Hub name as OWNER/NAME, or the path of
 def existing_tokenizer(spec: str) -> Tokenizer | None:
     """The tokenizer that `spec` names, or None if it has to be learned from the data."""
     if learned := _LEARNED.fullmatch(spec):
-        if learned[1] and not SMALLEST_BPE <= int(learned[1]) <= 2**22:
+        if learned[1] and not SMALLEST_BPE <= float(learned[1]) <= MAX_VOCABULARY:
             raise InputError(
-                f"--tokenizer {spec}: the size must be from {SMALLEST_BPE} to {2**22}."
+                f"--tokenizer {spec}: the size must be from {SMALLEST_BPE} to {MAX_VOCABULARY}."
             )
         return None
     if spec.lower() == "byte":
@@ -51,7 +53,7 @@ def learn_tokenizer(spec: str, texts: Callable[[], Iterable[str]], size: int) ->
             seen.update(text)
         return Tokenizer.of_characters(sorted(seen))
     asked = spec.partition(":")[2]
-    sample = _evenly(texts(), min(BPE_SAMPLE_BYTES / size, 1))
+    sample = _evenly(texts(), min(max(size, _SMALLEST_SAMPLE), BPE_SAMPLE_BYTES) / size)
     return Tokenizer.trained_on(sample, int(asked) if asked else suitable_vocabulary(size))
 
 
@@ -61,9 +63,17 @@ def suitable_vocabulary(size: int) -> int:
 
 
 def _evenly(texts: Iterable[str], share: float) -> Iterator[str]:
+    """Texts from all over, whose cost is at most `share` of the length of them all."""
     passed = taken = 0
     for text in texts:
         if taken <= passed * share:
-            taken += len(text)
+            taken += _cost(text)
             yield text
         passed += len(text)
+
+
+def _cost(text: str) -> int:
+    """The trainer works once for each distinct word. Long words hardly ever recur, so text
+    without spaces takes it several times as long as prose, which a time budget assumes."""
+    long = sum(length for length in map(len, text.split()) if length > _LONG_WORD)
+    return len(text) + (_LONG_WORD_COST - 1) * long

@@ -1,5 +1,6 @@
 """A conversation with a model."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.console import log
+from smallforge.system.errors import InputError
 
 
 class Chat:
@@ -19,14 +21,14 @@ class Chat:
             log.warning("This model was not trained on conversations. Fine-tune it on some first.")
         self.model, self.tokenizer, self.context = model, tokenizer, context
         self.format = ChatFormat(tokenizer)
-        self.system: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.system = [_message("system", system)] if system else []
         self.turns: list[Message] = []
 
     def ask(
         self, text: str, sampling: Sampling, on_text: Callable[[str], object] | None = None
     ) -> Completion:
         """The oldest exchanges are forgotten until there is room for the answer."""
-        turns = [*self.turns, {"role": "user", "content": text}]
+        turns = [*self.turns, _message("user", text)]
         room = self.context - min(sampling.max_new_tokens, self.context // 4)
         while len(prompt := self.format.prompt(self.system + turns)) > room and len(turns) > 1:
             turns = turns[2:]
@@ -41,3 +43,12 @@ class Chat:
         answer = complete(self.model, self.tokenizer, prompt, sampling, stop_ids, on_text)
         self.turns = [*turns, {"role": "assistant", "content": answer.text}]
         return answer
+
+
+def _message(role: str, text: str) -> Message:
+    if re.search("[\ud800-\udfff]", text):  # how Python hands on bytes that it cannot decode
+        raise InputError(
+            f"The {role} message holds bytes that are not UTF-8, so it was not sent. "
+            "Set the terminal to UTF-8, or save the input as UTF-8."
+        )
+    return {"role": role, "content": text}
