@@ -24,6 +24,13 @@ def test_a_stored_run_scores_as_it_did_and_goes_on(name):
     assert smallforge.resume(name, max_steps=4).steps == 4
 
 
+def test_a_stored_run_goes_on_reading_its_data_by_the_rules_that_it_began_with():
+    smallforge.resume("chat", max_steps=3)
+    assert smallforge.load("chat").settings.data.reader_version == 1
+    new = smallforge.finetune("chat", "chats.jsonl", max_steps=1).run_dir
+    assert smallforge.load(new).settings.data.reader_version == 2
+
+
 def test_stored_token_files_train_like_their_text():
     options = {"size": "tiny", "max_steps": 2, "seq_len": 16}
     expected = smallforge.train("text.txt", tokenizer="char", **options).val_loss

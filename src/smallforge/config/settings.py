@@ -86,6 +86,8 @@ class DataSettings(Section):
     """The width of the ids in a `.bin` file that does not record it."""
     vocab_size: Count | None = None
     """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
+    reader_version: Annotated[int, Field(ge=1, le=2)] = 2
+    """1 reads data as smallforge 0.1.0 did, so that the runs it began keep their tokens."""
 
 
 class TrainingSettings(Section):

@@ -116,9 +116,11 @@ class RunFolder:
         write_text(self.settings_file, dump_yaml(settings.flat(given_only=given_only)))
 
     def read_settings(self, overrides: dict[str, Any] | None = None) -> Settings:
-        if self.record_file.is_file():
+        if begun := self.record_file.is_file():
             self.read_record()  # a later format may have settings that this version lacks
         stored = flatten(read_yaml(self.settings_file), str(self.settings_file))
+        if begun:  # it has every setting written out, so it is older than one that it lacks
+            stored.setdefault("data.reader_version", 1)
         return validate(stored | (overrides or {}))
 
     def write_record(self, record: dict[str, Any]) -> None:
