@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+from http import HTTPStatus
 from pathlib import Path
 
+from smallforge.system.console import log
 from smallforge.system.disk_cache import cache_path
 from smallforge.system.errors import InputError, first_line
 from smallforge.system.files import refuse_filled, replacing
@@ -30,14 +32,27 @@ def fetch_file(repository: str, name: str) -> Path:
 
 
 def fetch_optional(repository: str, name: str) -> Path | None:
-    """None if neither the Hub nor the local cache has the file."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    """None if the repository has no such file. Not being able to ask is an error."""
+    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
     try:
         return Path(hf_hub_download(repository, name))
-    except EntryNotFoundError:
+    except RemoteEntryNotFoundError:
         return None
+    except LocalEntryNotFoundError as error:
+        # A mirror answers a plain 404, and the cache remembers what the Hub itself has denied.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == HTTPStatus.NOT_FOUND or try_to_load_from_cache(repository, name) is not None:
+            return None
+        if is_offline_mode():
+            log.warning("Offline, so %s is taken to have no %s: none is cached.", repository, name)
+            return None
+        raise InputError(
+            f"The Hub did not say whether {repository} has a {name}: "
+            f"{first_line(error.__cause__ or error)}\n"
+            "Check the name and your connection, or set HF_HUB_OFFLINE=1 to use the cache alone."
+        ) from None
     except Exception as error:
         raise _not_served(repository, error) from None
 
