@@ -6,6 +6,7 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
+from smallforge.data.languages import script_of
 from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluating
@@ -13,15 +14,18 @@ from smallforge.inference.translation import Search, translate_ids
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.machine import Machine
 
-_TOKENIZERS = {"zh": "zh", "ja": "char", "th": "char"}
-"""For languages without spaces between words."""
+_TOKENIZERS = {
+    **dict.fromkeys(("Hans", "Hant", "Hani"), "zh"),
+    **dict.fromkeys(("Jpan", "Hira", "Kana", "Thai", "Laoo", "Khmr", "Mymr", "Tibt"), "char"),
+}
+"""For scripts without spaces between words."""
 
 
 def translation_scores(
     translations: list[str], references: list[str], language: str | None
 ) -> dict[str, Any]:
     scores: dict[str, Any] = {}
-    bleu = BLEU(tokenize=_TOKENIZERS.get((language or "").lower()), force=True)
+    bleu = BLEU(tokenize=_TOKENIZERS.get(script_of(language or "") or ""), force=True)
     for name, metric in {"bleu": bleu, "chrf": CHRF()}.items():
         scores[name] = metric.corpus_score(translations, [references]).score
         scores[f"{name}_signature"] = str(metric.get_signature())
@@ -45,7 +49,8 @@ def validation_scores(
         found = translate_ids(
             model, vocabulary, [p[0].tolist() for p in pairs], Search(beam=1), val.seq_len
         )
-    shares = machine.gather((found, [vocabulary.output.decode(p[1]) for p in pairs]))
+    texts = [each.text for each in found]
+    shares = machine.gather((texts, [vocabulary.output.decode(p[1]) for p in pairs]))
     translations, references = (
         [text for share in shares for text in share[side]] for side in (0, 1)
     )

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.inference.beam import beam_search
+from smallforge.inference.beam import beam_search, length_limit
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
@@ -27,6 +27,12 @@ class Search:
                 "--beam must be from 1 to 1000, --batch-size 1 or more, and --length-penalty "
                 "from 0 to 10."
             )
+
+
+class Translation(NamedTuple):
+    text: str
+    is_cut: bool
+    """Whether the length limit ended it, and not the model."""
 
 
 def translate(
@@ -55,10 +61,17 @@ def translate(
         sources += parts
         owners += [index] * len(parts)
     results: list[list[str]] = [[] for _ in lines]
-    for owner, text in zip(
-        owners, translate_ids(model, vocabulary, sources, search, longest), strict=True
-    ):
-        results[owner].append(text)
+    found = translate_ids(model, vocabulary, sources, search, longest)
+    for owner, each in zip(owners, found, strict=True):
+        results[owner].append(each.text)
+    cut = sorted({first_number + o for o, each in zip(owners, found, strict=True) if each.is_cut})
+    if cut:
+        log.warning(
+            "%d of %d translations hit their length limit and may be unfinished: line %s%s. "
+            "The limit is twice the source's tokens plus 10, and at most %d.",
+            *(len(cut), len(lines), ", ".join(map(str, cut[:10])), " and more" * (len(cut) > 10)),
+            longest,
+        )
     return [" ".join(parts) for parts in results]
 
 
@@ -68,9 +81,9 @@ def translate_ids(
     sources: list[list[int]],
     search: Search,
     longest: int,
-) -> list[str]:
+) -> list[Translation]:
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
-    texts = [""] * len(sources)
+    translations = [Translation("", False)] * len(sources)
     for at in range(0, len(order), search.batch_size):
         batch = order[at : at + search.batch_size]
         found = beam_search(
@@ -82,8 +95,10 @@ def translate_ids(
             longest,
         )
         for index, ids in zip(batch, found, strict=True):
-            texts[index] = " ".join(vocabulary.output.decode(ids).splitlines()).strip()
-    return texts
+            text = " ".join(vocabulary.output.decode(ids).splitlines()).strip()
+            is_cut = len(ids) >= length_limit(len(sources[index]), longest)  # no room for its end
+            translations[index] = Translation(text, is_cut)
+    return translations
 
 
 def _parts(text: str, tokenizer: Tokenizer, longest: int) -> list[list[int]]:
