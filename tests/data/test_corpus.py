@@ -1,9 +1,10 @@
+import os
 import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import prose, write_rows
+from helpers import instructions, prose, write_rows
 
 import smallforge
 from smallforge import InputError
@@ -113,3 +114,36 @@ def test_the_width_of_a_bare_file_is_asked_for_and_kept():
         corpus_of("a.bin")
     corpus = corpus_of("a.bin", token_dtype="uint32")
     assert (corpus.train.ids[0], len(corpus.train.ids), len(corpus.val.ids)) == (70_000, 95, 5)
+
+
+@pytest.mark.parametrize(
+    "name", ["train.bin", "val.bin", "train.mask", "train.index", "meta.json", "tokenizer.json"]
+)
+@pytest.mark.parametrize("kept", [0, 24, None])
+def test_a_damaged_cache_is_made_again(name, kept, capsys):
+    write_rows(Path("a.jsonl"), instructions(30))
+    path = corpus_of("a.jsonl", tokenizer="char").folder / name
+    whole = path.read_bytes()
+    path.unlink()
+    if kept is not None:
+        path.write_bytes(whole[:kept])
+    assert corpus_of("a.jsonl", tokenizer="char").folder / name == path
+    assert path.read_bytes() == whole
+    assert "Tokenising a.jsonl again" in capsys.readouterr().err
+
+
+def test_prepared_files_that_were_cut_short_are_refused(text):
+    smallforge.prepare(text, "tokens", tokenizer="char")
+    os.truncate("tokens/train.bin", 1000)
+    with pytest.raises(InputError, match=r"train\.bin is damaged: it has 1,000 bytes"):
+        corpus_of("tokens")
+
+
+def test_a_tokenizer_named_with_prepared_files_is_theirs_or_refused(text):
+    smallforge.prepare(text, "tokens", tokenizer="bpe:5000")  # the text has fewer words
+    size = corpus_of("tokens").vocabulary.size
+    for same in ("bpe", "bpe:5000", f"bpe:{size}", "tokens"):
+        assert corpus_of("tokens", tokenizer=same).vocabulary.size == size
+    for other in ("char", "bpe:4000", "byte"):
+        with pytest.raises(InputError, match=f"--tokenizer {other}"):
+            corpus_of("tokens", tokenizer=other)

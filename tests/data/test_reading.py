@@ -182,3 +182,40 @@ def test_aligned_files_of_unequal_length_are_refused_with_both_counts():
     Path("x.de").write_text("a\nb\n")
     with pytest.raises(InputError, match=r"has 3 lines.*has 2"):
         read("x", **LANGUAGES)
+
+
+@pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ("kind,body\nimage,A cat.\ntext,A dog.\nimage,A cow.\n", "kind, body"),
+        ("kind,body\ntext,dog\nimage,cow\n", "kind, body"),
+        ("kind;body\n\ntext;dog\n\nimage;cow\n", "kind, body"),
+        ("kind, body\nimage, cat\ncontent, dog\nimage, cow\n", "kind, body"),
+        ("body\nword\ntext\nletter\n", "body"),
+        ('title,body\nA,"one\ntext\ntwo"\n', "title, body"),
+    ],
+)
+def test_a_row_of_data_is_never_taken_for_the_header(content, columns):
+    with pytest.raises(InputError, match=f"columns are {columns}\\."):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize("rows", ["text,A dog barks.\nimage,A cow.", "1,text\n2,image\n3,text"])
+def test_nor_is_the_first_row_of_a_table_without_a_header(rows):
+    with pytest.raises(InputError, match="line 1 names known columns, but reads like a row"):
+        read("a.csv", rows)
+
+
+@pytest.mark.parametrize(
+    "above", ["My notes\n", "Notes, second draft\n", "Notes,\n,\n", "Exported,2024-05-01\n\n"]
+)
+def test_a_title_is_not_taken_for_a_row_of_data(above, capsys):
+    assert read("a.csv", f"{above}kind,text\ntext,A dog.\n") == ["A dog."]
+    assert "What is above it is left out" in capsys.readouterr().err
+
+
+def test_a_quote_that_swallows_whole_rows_of_a_tsv_is_reported():
+    Path("a.tsv").write_text('id\ttext\n1\t"Wait\n2\tnow\n3\tplease."\n')
+    source = open_source("a.tsv", DataSettings())
+    assert len(list(source.items())) == 1
+    assert "line 2 opens a quote that spans whole rows" in source.notes()[0]

@@ -26,7 +26,7 @@ def translate(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a line of translation for each line of input."""
-    from smallforge.data.sources import read_lines
+    from smallforge.data.pair_files import read_lines
 
     search: dict[str, Any] = {
         "beam": beam,

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -16,14 +15,14 @@ from smallforge.data.pretokenised import find_token_file, load_token_files
 from smallforge.data.sources import Source, open_source
 from smallforge.data.spool import Spool
 from smallforge.data.stored import VAL_BYTES, VAL_FRACTION, Corpus, Stored
-from smallforge.data.token_files import META, map_array
+from smallforge.data.token_cache import entry_for, read_entry
+from smallforge.data.token_files import META
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.system.console import log, megabytes
-from smallforge.system.disk_cache import cache_path
 from smallforge.system.errors import InputError
-from smallforge.system.files import read_json, replacing
+from smallforge.system.files import read_json, remove, replacing, write_json
 
 SYNTHETIC_VOCABULARY = 32_000
 
@@ -56,6 +55,10 @@ def load_corpus(
     if val_spec is None and source.streamed and data.dataset.lower() in hub_datasets.SHORT_NAMES:
         val_spec = data.dataset
     val = open_source(val_spec, data, validation=True) if val_spec and not whole else None
+    for line in (*source.left_out, *(val.left_out if val else ())):
+        log.warning("%s", line)
+    if not whole and not val and (val := source.val):
+        log.info("Validating on %s.", val.name)
     return _from_sources(source, val, data, given, whole, earlier)
 
 
@@ -73,18 +76,19 @@ def _from_sources(
     else:
         tokenizer = existing_tokenizer(data.tokenizer or "bpe")
         target = existing_tokenizer(data.target_tokenizer) if data.target_tokenizer else None
-    identities = [each and each.identity for each in (source, val)]
-    stem = cache_path(identities, data.model_dump(exclude={"train_on"}), whole)
-    by_tokenizer = cache_path([each and each.fingerprint for each in (tokenizer, target)])
-    folder = stem.with_name(f"{stem.name}-{by_tokenizer.name[:16]}")
-    folder = next((p for p in stem.parent.glob(f"{stem.name}-*") if p.name == earlier), folder)
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder = entry_for((source, val), data, (tokenizer, target), whole, earlier)
     with FileLock(folder.with_suffix(".lock")), ExitStack() as stack:
-        if not folder.is_dir():
+        entry = None
+        try:
+            entry = read_entry(folder) if folder.is_dir() else None
+        except InputError as error:
+            log.warning("%s Tokenising %s again.", error, source.name)
+            remove(folder)
+        if entry is None:
 
             def spool(each: Source, max_bytes: int | None) -> Spool:
                 file = stack.enter_context(TemporaryFile(dir=folder.parent))
-                return Spool(each, file, data.split_seed, max_bytes)
+                return Spool(each, file, data.split_seed, max_bytes, data.reader_version > 1)
 
             main = spool(source, data.max_bytes)
             val_bytes = data.max_bytes and max(data.max_bytes // 2, VAL_BYTES // 2)
@@ -92,12 +96,13 @@ def _from_sources(
             vocabulary = learn_vocabulary(main, data, tokenizer, target)
             with replacing(folder) as partial:
                 write_tokens(partial, parts, vocabulary, kind_of(main, data), notes)
-    meta = read_json(folder / META)
+                spec = (data.tokenizer or "bpe").lower() if tokenizer is None else None
+                write_json(partial / META, read_json(partial / META) | {"tokenizer": spec})
+    meta, vocabulary, sides = entry or read_entry(folder)
     for note in meta["notes"]:
         log.warning("%s", note)
-    val_side = _stored(folder, "val", meta, (val or source).name)
-    train_side = val_side if whole else _stored(folder, "train", meta, source.name)
-    vocabulary = Vocabulary.load(folder)
+    val_side = sides["val"]._replace(name=(val or source).name)
+    train_side = val_side if whole else sides["train"]._replace(name=source.name)
     return Corpus(meta["kind"], vocabulary, train_side, val_side, meta["fingerprint"], folder)
 
 
@@ -106,6 +111,7 @@ def _split(
 ) -> tuple[dict[str, Part], list[str]]:
     notes = []
     for spool in filter(None, (main, val)):
+        notes += spool.notes
         if spool.empty:
             notes.append(f"Left out {spool.empty:,} empty rows or files of {spool.name}.")
         if spool.cut_short:
@@ -129,11 +135,3 @@ def _split(
     elif shared:
         notes.append(f"Left out {shared:,} rows or files of {main.name} that {val.name} has too.")
     return {"train": (main, "train"), "val": (val, "train")}, notes
-
-
-def _stored(folder: Path, side: str, meta: dict[str, Any], name: str) -> Stored:
-    ids = map_array(folder / f"{side}.bin", meta["dtype"])
-    if meta["kind"] == "text":
-        return Stored(name, ids)
-    index = map_array(folder / f"{side}.index", "int64").reshape(-1, 3)
-    return Stored(name, ids, map_array(folder / f"{side}.mask", "uint8"), index)

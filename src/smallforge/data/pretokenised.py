@@ -1,5 +1,6 @@
 """Token files that the user brings, checked against their vocabulary."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,21 +74,28 @@ def _tokenizer_of_files(
     given: Vocabulary | None,
 ) -> Tokenizer | None:
     tokenizer = given.tokenizer if given else descriptions[0].tokenizer
-    if (
-        tokenizer is None
-        and data.tokenizer
-        and not (tokenizer := existing_tokenizer(data.tokenizer))
-    ):
-        raise InputError(
-            f"{paths[0]} holds ids, so --tokenizer {data.tokenizer} cannot be learned from it. "
-            "Name the tokenizer that wrote it."
-        )
+    if data.tokenizer and not given and not _describes(data.tokenizer, descriptions[0]):
+        has_own = tokenizer is not None
+        if not (tokenizer := existing_tokenizer(data.tokenizer)):
+            own = "Leave it out to use the files' own, or prepare the text again with it."
+            raise InputError(
+                f"{paths[0]} holds ids, so --tokenizer {data.tokenizer} cannot be learned from it. "
+                + (own if has_own else "Name the tokenizer that wrote it.")
+            )
     for path, found in zip(paths, descriptions, strict=True):
         if tokenizer and found.tokenizer and not tokenizer.extends(found.tokenizer):
             raise InputError(
-                f"{path} was written with another tokenizer. Prepare it with this one."
+                f"{path} was written with another tokenizer. Prepare it with this one"
+                + ("." if given else f", or leave --tokenizer {data.tokenizer} out.")
             )
     return tokenizer
+
+
+def _describes(spec: str, found: token_files.Description) -> bool:
+    """Whether `--tokenizer` only repeats what the files' own tokenizer is."""
+    if (own := found.tokenizer) is None:
+        return False
+    return spec.lower() in (found.learned_as, own.kind, f"{own.kind}:{own.vocab_size}")
 
 
 def _width(path: Path, found: token_files.Description, data: DataSettings) -> str:
@@ -103,6 +111,7 @@ def _width(path: Path, found: token_files.Description, data: DataSettings) -> st
 
 def _scan(path: Path, dtype: str) -> dict[str, Any]:
     remembered = cache_path(stamps([path]), dtype).with_suffix(".json")
-    if not remembered.is_file():
-        write_json(remembered, token_files.scan(path, dtype))
-    return dict(read_json(remembered))
+    with suppress(InputError):  # it is not there yet, or damaged
+        return dict(read_json(remembered))
+    write_json(remembered, found := token_files.scan(path, dtype))
+    return found

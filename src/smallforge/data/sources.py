@@ -1,27 +1,23 @@
 """From what the user passed as a data set to a stream of texts, conversations or pairs."""
 
-import glob
 import os
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
-from smallforge.data import hub_datasets, tables
-from smallforge.data.pairs import Pair, PairShapes
-from smallforge.data.shapes import Item, Shapes
-from smallforge.system.console import log
+from smallforge.data import formats, hub_datasets
+from smallforge.data.folders import list_files, partner
+from smallforge.data.pair_files import aligned_files, read_aligned
+from smallforge.data.shapes import Item
 from smallforge.system.errors import InputError, suggestion
-from smallforge.system.files import STDIN, open_text, refuse_nul
+from smallforge.system.files import open_text, refuse_nul
 
 BUILT_IN = ("python-docs", "python-code", "synthetic", *hub_datasets.SHORT_NAMES)
-_TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-_TEXTS = (".txt", ".text", ".md", ".rst")
 
 
 class Document(NamedTuple):
@@ -40,6 +36,12 @@ class Source:
     size: int | None
     """About how many bytes it holds, where that is known."""
     streamed: bool = False
+    notes: Callable[[], list[str]] = list
+    """What the user should know of the rows, once they have been read."""
+    left_out: list[str] = field(default_factory=list)
+    """The account of a folder's files that are not read."""
+    val: "Source | None" = None
+    """The validation files of a folder that is split."""
 
 
 def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> Source:
@@ -47,13 +49,18 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
         return _python_docs()
     if spec == "python-code" and not os.path.exists(spec):
         return _files(spec, standard_library(), DataSettings())
-    if aligned := _aligned_files(spec, data):
+    if aligned := aligned_files(spec, data):
         size = sum(path.stat().st_size for path in aligned)
-        return Source(spec, lambda: _pairs(aligned, data.encoding), stamps(aligned), size)
-    if paths := list_files(spec):
-        return _files(spec, paths, data)
+        return Source(spec, lambda: read_aligned(aligned, data.encoding), stamps(aligned), size)
+    if listing := list_files(spec, data, validation):
+        source = _files(spec, listing.files, data)
+        source.left_out = listing.account()
+        if files := listing.val_files:
+            name = str(files[0]) if len(files) == 1 else f"the validation files of {spec}"
+            source.val = _files(name, files, data)
+        return source
     if stream := hub_datasets.locate(spec, data, validation=validation):
-        shapes = _shapes(data)
+        shapes = formats.shapes_of(data)
 
         def items() -> Iterator[Item | Document | None]:
             if stream.one_text:
@@ -70,10 +77,6 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
     )
 
 
-def _shapes(data: DataSettings) -> Shapes | PairShapes:
-    return PairShapes(data) if data.source_lang or data.target_lang else Shapes(data)
-
-
 def stamps(paths: list[Path]) -> list[object]:
     return [
         (str(path.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino)
@@ -81,103 +84,29 @@ def stamps(paths: list[Path]) -> list[object]:
     ]
 
 
-def list_files(spec: str) -> list[Path]:
-    path = Path(spec).expanduser()
-    if path.is_file():
-        return [path]
-    matches = [path] if path.is_dir() else map(Path, glob.iglob(str(path), recursive=True))
-    found = sorted({f for match in matches for f in (_walk(match) if match.is_dir() else [match])})
-    usable = [file for file in found if _is_text(file)]
-    if skipped := sorted(set(found) - set(usable)):
-        log.info("Left out %d files that are not text, such as %s.", len(skipped), skipped[0])
-    if not usable and (found or path.is_dir()):
-        raise InputError(f"{spec} holds no text files or tables. Point --dataset at some.")
-    return usable
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        if "settings.yaml" in names and "run.lock" in names:  # a run's own files are no corpus
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def _is_text(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    if _suffix(path) in _TABLES + _TEXTS:
-        return True
-    with path.open("rb") as file:
-        return b"\0" not in file.read(8192)
-
-
 def _files(name: str, paths: list[Path], data: DataSettings) -> Source:
-    shapes = _shapes(data)
+    shapes, notes = formats.shapes_of(data), list[str]()
+    aligned = {p: pair for p in paths if data.reader_version > 1 and (pair := partner(p, data))}
 
     def items() -> Iterator[Item | Document | None]:
+        notes.clear()
         for path in paths:
-            if _suffix(path) in _TABLES or isinstance(shapes, PairShapes):
-                yield from map(shapes.read, _rows(path, data.encoding, shapes))
+            if path in aligned:
+                yield from read_aligned(aligned[path], data.encoding)
+            elif formats.has_rows(path, data):
+                yield from map(shapes.read, formats.rows_of(path, data, shapes, notes.append))
             else:
                 yield Document(_pieces(path, data.encoding))
 
-    size = sum(path.stat().st_size * (4 if path.suffix == ".gz" else 1) for path in paths)
-    return Source(name, items, stamps(paths), size)
-
-
-def _rows(path: Path, encoding: str, shapes: Shapes | PairShapes) -> Iterator[tables.Row]:
-    suffix = _suffix(path)
-    if suffix == ".parquet":
-        return tables.read_parquet(path)
-    if suffix == ".json":
-        return tables.read_json(path, encoding)
-    if suffix in (".jsonl", ".ndjson"):
-        return tables.read_json_lines(path, encoding)
-    unnamed = shapes.languages if isinstance(shapes, PairShapes) and suffix != ".csv" else None
-    return tables.read_delimited(path, encoding, suffix != ".csv", shapes.fits, unnamed)
+    read = [each for path in paths for each in aligned.get(path, [path])]
+    size = sum(path.stat().st_size * (4 if path.suffix == ".gz" else 1) for path in read)
+    return Source(name, items, stamps(read), size, notes=lambda: notes)
 
 
 def _pieces(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as file:
         while piece := file.read(1 << 20):
             yield refuse_nul(piece, path)
-
-
-def _aligned_files(prefix: str, data: DataSettings) -> list[Path] | None:
-    if data.source_lang and not os.path.isfile(prefix):
-        for ending in ("", ".gz"):
-            languages = (data.source_lang, data.target_lang)
-            paths = [Path(f"{prefix}.{name}{ending}").expanduser() for name in languages]
-            if all(path.is_file() for path in paths):
-                return paths
-    return None
-
-
-def read_lines(path: Path | None, encoding: str) -> Iterator[str]:
-    """Lines that only a newline ends."""
-    with open_text(path, encoding, newline="\n") as file:
-        yield from (line.rstrip("\r\n") for line in tables.bounded_lines(file, path or STDIN))
-
-
-def _pairs(paths: list[Path], encoding: str) -> Iterator[Pair | None]:
-    def count(path: Path) -> int:
-        lines = enumerate(read_lines(path, encoding), start=1)
-        return max((number for number, line in lines if line.strip()), default=0)
-
-    totals = [sum(1 for _ in read_lines(path, encoding)) for path in paths]
-    if totals[0] != totals[1] and count(paths[0]) != count(paths[1]):
-        raise InputError(
-            f"{paths[0]} has {totals[0]} lines and {paths[1]} has {totals[1]}. "
-            "Aligned files need one line each for every pair."
-        )
-    for source, target in zip_longest(*(read_lines(p, encoding) for p in paths), fillvalue=""):
-        yield Pair(source.strip(), target.strip()) if source.strip() and target.strip() else None
 
 
 def _python_docs() -> Source:

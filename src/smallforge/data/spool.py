@@ -37,8 +37,11 @@ class Piece(NamedTuple):
 
 
 class Spool:
-    def __init__(self, source: Source, file: BinaryIO, seed: int, max_bytes: int | None) -> None:
-        self.name, self.file = source.name, file
+    def __init__(
+        self, source: Source, file: BinaryIO, seed: int, max_bytes: int | None, by_source: bool
+    ) -> None:
+        """With `by_source`, all translations of a sentence count as copies of one row."""
+        self.name, self.file, self._by_source = source.name, file, by_source
         self.kinds: Counter[int] = Counter()
         self.bytes = self.empty = 0
         self.cut_short = False
@@ -55,6 +58,7 @@ class Spool:
                     break
                 self._write(item, seed, max_bytes)
                 update(self.bytes / expected if expected else 0, megabytes(self.bytes))
+        self.notes = source.notes()
         if not self.kinds:
             raise InputError(f"{source.name} is empty: it holds no usable text. Choose other data.")
 
@@ -69,7 +73,10 @@ class Spool:
             )
             text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
             raw = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
-            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(raw, seed), kind) + raw)
+            key = raw
+            if self._by_source and isinstance(item, Pair):
+                key = " ".join(item.source.casefold().split()).encode(errors="replace")
+            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(key, seed), kind) + raw)
             self.kinds[kind] += 1
             self.bytes += len(raw)
 

@@ -15,6 +15,8 @@ from smallforge.system.files import open_text, refuse_nul
 MAX_ROW_CHARACTERS = 64_000_000
 _BLOCK = 1 << 20
 _HEADER_SEARCH_LINES = 20
+_WORD = re.compile(r"[^\W\d][\w.-]*")
+_NAME = re.compile(r"[^\W\d][\w./-]*(?<!\.)(:? [\w()/-]+){0,2}")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)  # 1.50 stays 1.50
 
@@ -94,33 +96,43 @@ def read_json(path: Path, encoding: str) -> Iterator[Row]:
             line, at = line + text.count("\n", at, end), end
 
 
+class Layout(NamedTuple):
+    skipped: int
+    """The lines before the first row."""
+    separator: str
+    names: list[str]
+    quoted: bool = True
+    """Whether quotes can be syntax."""
+    known: bool = True
+    """Whether the reader of the rows has a use for `names`."""
+
+
 def read_delimited(
-    path: Path, encoding: str, tabs: bool, is_header: HeaderTest, unnamed: list[str] | None
+    path: Path,
+    encoding: str,
+    layout_of: Callable[[list[str]], Layout],
+    note: Callable[[str], object] = lambda _: None,
 ) -> Iterator[Row]:
-    """CSV or TSV. `unnamed` names the columns of a file that may have no header."""
+    """CSV or TSV. `layout_of` is shown the first lines."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     with open_text(path, encoding) as file:
         lines = bounded_lines(file, path)
         top = list(islice(lines, _HEADER_SEARCH_LINES))
-        separators = "\t,;|" if tabs else ",;\t|"
-        found = _find_header(top, separators, is_header)
-        if found is None:
-            first = next((line for line in top if line.strip()), "")
-            separator = max(separators, key=first.count) if not tabs else "\t"
-            if unnamed is None and first:
-                names = next(csv.reader([first], delimiter=separator))
-                yield Row(f"{path}, line 1", dict.fromkeys(names))  # to be refused by its columns
-            if unnamed:
-                columns = " and ".join(unnamed)
-                log.info("%s has no header that names %s, so its first row is data.", path, columns)
-            found = 0, separator, unnamed or []
-        skipped, separator, names = found
+        skipped, separator, names, quoted, known = layout_of(top)
+        if names and not known:
+            yield Row(f"{path}, line 1", dict.fromkeys(names))  # to be refused by its columns
         if twice := {name for name in names if name and names.count(name) > 1}:
             raise InputError(f"{path} has the column {min(twice)} twice. Rename one.")
         rest = chain(top[skipped:], lines)
         # A header typed as "id, text" says that the space after a separator is no part of a cell.
         spaced = skipped > 0 and f"{separator} " in top[skipped - 1]
-        records = _tab_records(rest) if separator == "\t" else _records(rest, separator, spaced)
+        if separator != "\t":
+            records = _records(rest, separator, spaced)
+        elif quoted:
+            records = _tab_records(rest)
+        else:
+            records = enumerate((line.removesuffix("\n").split("\t") for line in rest), start=1)
+        doubted = False
         for number, cells in records:
             place = f"{path}, line {skipped + number}"
             if cells is None:
@@ -132,18 +144,85 @@ def read_delimited(
                     f"{place} has {len(cells)} cells where {len(names)} are expected "
                     f"({', '.join(names)}). Put quotes around a cell that holds {separator!r}."
                 )
+            if separator == "\t" and not doubted and _swallows_rows(cells):
+                doubted = True
+                note(f"{place} opens a quote that spans whole rows. They were read as one cell.")
             yield Row(place, dict(zip(names, cells, strict=False)))
 
 
-def _find_header(
-    top: list[str], separators: str, is_header: HeaderTest
-) -> tuple[int, str, list[str]] | None:
-    for number, line in enumerate(top, start=1):
-        for separator in separators:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if is_header(names := [column_name(cell) for cell in cells]):
-                return number, separator, names
+def _swallows_rows(cells: list[str]) -> bool:
+    tabs = len(cells) - 1
+    spanning = (cell.split("\n") for cell in cells if tabs and "\n" in cell and "\t" in cell)
+    return any(cell[-1].count("\t") and cell[1].count("\t") == tabs for cell in spanning)
+
+
+def _separators(tabs: bool) -> str:
+    return "\t,;|" if tabs else ",;\t|"
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+
+
+def no_header(top: list[str], tabs: bool = False) -> Layout:
+    """The first row as the names, which a message can then list."""
+    first = next((line for line in top if line.strip()), "")
+    separator = "\t" if tabs else max(_separators(tabs), key=first.count)
+    return Layout(0, separator, _cells(first, separator), known=False)
+
+
+def find_header(
+    path: Path, top: list[str], tabs: bool, is_header: HeaderTest, wary: bool = True
+) -> Layout | None:
+    """The first line that names known columns and, if `wary`, is no row of data that does."""
+    for at, line in enumerate(top):
+        for separator in _separators(tabs):
+            names = [column_name(cell) for cell in _cells(line, separator)]
+            if not is_header(names):
+                continue
+            titled = any(_filled(_cells(above, separator)) for above in top[:at])
+            if wary and _is_data(top, at, separator):
+                doubt = f"{path}, line {at + 1} names known columns, but reads like a row of data."
+                if not titled:
+                    raise InputError(f"{doubt} Begin the file with a header of plain names.")
+                log.info("%s If it is the header, make it the first line.", doubt)
+                return None
+            if titled:
+                log.info("The header of %s is line %d. What is above it is left out.", path, at + 1)
+            return Layout(at + 1, separator, names)
     return None
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _is_data(top: list[str], at: int, separator: str) -> bool:
+    """A header follows nothing but a title, and its cells are not found again below it."""
+    rows = [_cells(line, separator) for line in top]
+    cells = _filled(rows[at])
+    name = _NAME if len(cells) > 1 else _WORD
+    are_names = all(map(name.fullmatch, cells))
+    # In a title, a comma is followed by a space. In a header that is typed so, it proves nothing.
+    prose = f"{separator} " if len(cells) > 1 and f"{separator} " not in top[at] else None
+    table = [
+        _filled(row)
+        for row, line in zip(rows[:at], top, strict=False)
+        if (
+            len(_filled(row)) >= len(cells) or (len(row) == len(rows[at]) and len(_filled(row)) > 1)
+        )
+        and not (prose and line.count(prose) == line.count(separator))
+    ]
+    if table:
+        set_apart = len(table) == 1 or not _filled(rows[at - 1])
+        return not (are_names and set_apart) or all(map(name.fullmatch, table[0]))
+    again = any(
+        a == b and _WORD.fullmatch(a)
+        for row in rows[at + 1 :]
+        for a, b in zip(rows[at], row, strict=False)
+    )
+    is_sentence = any(" " in cell and cell.endswith((".", "!")) for cell in cells)
+    return not are_names and (again or is_sentence)
 
 
 Records = Iterator[tuple[int, list[str] | None]]

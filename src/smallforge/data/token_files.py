@@ -29,6 +29,13 @@ def map_array(path: Path, dtype: str) -> Ids:
     return np.asarray(np.memmap(path, dtype=dtype, mode="r"))
 
 
+def check_length(path: Path, dtype: str, count: int) -> None:
+    if (size := path.stat().st_size) != (whole := count * np.dtype(dtype).itemsize):
+        raise InputError(
+            f"{path} is damaged: it has {size:,} bytes, and was written with {whole:,}."
+        )
+
+
 @dataclass
 class Description:
     """What the files beside a token file say about it."""
@@ -38,6 +45,8 @@ class Description:
     tokenizer: Tokenizer | None = None
     assumed: bool = False
     """Whether `dtype` is nanoGPT's convention, and not recorded."""
+    learned_as: str | None = None
+    """The `--tokenizer` that the files were prepared with."""
 
 
 def describe(path: Path) -> Description:
@@ -46,7 +55,12 @@ def describe(path: Path) -> Description:
     if isinstance(meta, dict) and "smallforge_tokens" in meta and path.stem in ("train", "val"):
         if meta["smallforge_tokens"] != FORMAT:
             raise InputError(f"{folder} was written by a later smallforge. Upgrade to read it.")
-        return Description(meta["dtype"], meta["vocab_size"], Tokenizer.load(folder))
+        try:
+            check_length(path, meta["dtype"], meta[f"{path.stem}_tokens"])
+        except InputError as error:
+            raise InputError(f"{error} Copy or prepare it again.") from None
+        tokenizer, spec = Tokenizer.load(folder), meta.get("tokenizer")
+        return Description(meta["dtype"], meta["vocab_size"], tokenizer, learned_as=spec)
     if (folder / "meta.pkl").is_file():
         return _describe_nanogpt(folder / "meta.pkl")
     return Description()
