@@ -4,6 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# Before torch 2.13 `is_causal` shows a query some later keys on MPS (pytorch/pytorch#195910).
+_LEAKING_DEVICES = ("mps",) if torch.__version__ < "2.13" else ()
+
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """(batch, time, width) to (batch, heads, time, head size)."""
@@ -19,13 +22,20 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     if scale is None and products_are_faster(q, k):
         return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
     queries, keys = q.shape[-2], k.shape[-2]
-    # `is_causal` would align the first query with the first key.
-    mask = _visible(queries, keys, q.device) if 1 < queries < keys else None
-    return attention(q, k, v, mask, causal=bool(queries == keys), scale=scale)
+    # With more keys than queries, `is_causal` would align the first query with the first key.
+    if queries == keys and q.device.type not in _LEAKING_DEVICES:
+        return attention(q, k, v, causal=True, scale=scale)
+    mask = _visible(queries, keys, q.device) if queries > 1 else None
+    return attention(q, k, v, mask, scale=scale)
 
 
 def _visible(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
+
+
+def _for_each_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    group = q.shape[1] // k.shape[1]
+    return k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
 
 
 def products_are_faster(q: Tensor, k: Tensor) -> bool:
@@ -41,7 +51,7 @@ def product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, block: int 
     """
     queries, keys = q.shape[2], k.shape[2]
     bias = bias.to(v.dtype).masked_fill(~_visible(queries, keys, q.device), -torch.inf)
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    k, v = _for_each_head(q, k, v)
     q, end, outputs = q * q.shape[-1] ** -0.5, keys - queries, []
     for some, their_bias in zip(q.split(block, dim=2), bias.split(block, dim=-2), strict=True):
         end += some.shape[2]
@@ -59,6 +69,10 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
+    if q.shape[1] != k.shape[1] and q.shape[2] > 1 and not q.is_cpu:
+        # The only fused kernel for float32 or an older card takes no grouped queries, and torch
+        # would fall back to one that keeps every score.
+        k, v = _for_each_head(q, k, v)
     # The CPU kernel's backward pass is several times slower in half precision than in float32.
     dtype = torch.promote_types(v.dtype, torch.float32) if v.device.type == "cpu" else v.dtype
     with torch.autocast(v.device.type, enabled=False):

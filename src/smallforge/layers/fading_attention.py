@@ -27,25 +27,38 @@ def fading_attention(q: Tensor, k: Tensor, v: Tensor, rates: Tensor, block: int 
 
     j counts from the start of each block of queries, so rounding does not grow with the length.
     """
-    size, keys = q.shape[-1], k.shape[2]
     if products_are_faster(q, k):
         return product_attention(q, k, v, -rates[:, None, None] * _distances(q, k))
-    scale = 1 / math.sqrt(size)
-    reach = keys if keys <= 2 * block else _reach(q, k, rates, scale)
+    keys = k.shape[2]
+    reach, attend = keys, _attend_block
+    if keys <= 2 * block or not q.is_cpu:  # a GPU would have to stop for the host to read the reach
+        block *= 2
+    else:
+        reach = _reach(q, k, rates, 1 / math.sqrt(q.shape[-1]))
+    if not q.is_cpu and keys > 4 * block and torch.is_grad_enabled():
+        attend = _attend_block_twice
     start, outputs = keys - q.shape[2], []
-    for queries in q.split(block if keys > 2 * block else 2 * block, dim=2):
+    for queries in q.split(block, dim=2):
         first, end = max(start - reach, 0), start + queries.shape[2]
-        offsets = torch.arange(first - start, end - start, device=q.device)
-        bias = _in_parts(rates[:, None] * offsets / scale, k.dtype).expand(len(k), -1, -1, -1)
-        mixed = causal_attention(
-            F.pad(queries, (0, _EXTRA), value=1.0),
-            torch.cat([k[:, :, first:end], bias], dim=-1),
-            F.pad(v[:, :, first:end], (0, _EXTRA)),
-            scale,
-        )
-        outputs.append(mixed[..., :size])
+        outputs.append(attend(queries, k[:, :, first:end], v[:, :, first:end], rates))
         start = end
     return torch.cat(outputs, dim=2)
+
+
+def _attend_block(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> Tensor:
+    size, scale = q.shape[-1], 1 / math.sqrt(q.shape[-1])
+    offsets = torch.arange(q.shape[2] - k.shape[2], q.shape[2], device=q.device)
+    bias = _in_parts(rates[:, None] * offsets / scale, k.dtype).expand(len(k), -1, -1, -1)
+    q, k, v = F.pad(q, (0, _EXTRA), value=1.0), torch.cat([k, bias], dim=-1), F.pad(v, (0, _EXTRA))
+    return causal_attention(q, k, v, scale)[..., :size]
+
+
+def _attend_block_twice(q: Tensor, k: Tensor, v: Tensor, rates: Tensor) -> Tensor:
+    """Again in the backward pass. A kept copy of all earlier keys for each block would take
+    quadratic memory."""
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(_attend_block, q, k, v, rates, use_reentrant=False, preserve_rng_state=False)
 
 
 def _distances(q: Tensor, k: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_GPU_CHUNK = 512  # a GPU has products to spare, and pays for each pass over the matrix
+
 
 def recurrent_memory(
     q: Tensor, k: Tensor, v: Tensor, gate_logits: Tensor, memory: Tensor | None
@@ -32,10 +34,11 @@ def chunked_memory(
     gate_logits: Tensor,
     memory: Tensor | None,
     *,
-    chunk: int = 128,
+    chunk: int | None = None,
     keep: bool = True,
 ) -> tuple[Tensor, Tensor | None]:
     """A few matrix products a chunk. Without `keep`, the last matrix is not worked out."""
+    chunk = chunk or (128 if q.is_cpu else _GPU_CHUNK)
     written = v * torch.sigmoid(-gate_logits)[..., None].to(v.dtype)
     pieces = [x.split(chunk, dim=1) for x in (q, k, written, F.logsigmoid(gate_logits))]
     readings = []

@@ -19,7 +19,8 @@ def rotation(frequencies: Tensor, start: int, length: int) -> Rotation:
     angles = positions[:, None] * frequencies[..., None, :]
     if start:
         # Far into a text float32 no longer resolves an angle, and MPS has no float64.
-        turned = (frequencies.cpu().double() * start % math.tau).float()
+        exact = (frequencies.cpu() if frequencies.is_mps else frequencies).double()
+        turned = (exact * start % math.tau).float()
         angles = angles + turned.to(angles.device)[..., None, :]
     cos, sin = angles.cos(), angles.sin()
     return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
