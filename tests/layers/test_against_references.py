@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from smallforge.layers import attention, cross_entropy
 from smallforge.layers.attention import causal_attention, product_attention
-from smallforge.layers.cross_entropy import linear_cross_entropy
+from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
 from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
 from smallforge.layers.feedforward import convolved_linear, projection
@@ -111,6 +114,41 @@ def test_chunked_cross_entropy_equals_torchs(count, rows, smoothing):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_padding_that_a_gpu_adds_to_the_vocabulary_changes_nothing(
+    compiled, smoothing, monkeypatch
+):
+    monkeypatch.setattr(cross_entropy, "_aligned", lambda matrix: F.pad(matrix, (0, 0, 0, 5)))
+    monkeypatch.setattr(cross_entropy, "_compiled", lambda function: function)
+    inputs = states, weight = randoms((30, 5), (3, 5))
+    logits, targets = states @ weight.T, torch.arange(30) % 3
+    expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    total, _ = linear_cross_entropy(states, weight, targets, smoothing, rows=8, compiled=compiled)
+    assert_close(with_gradients([total[None]], inputs), with_gradients([expected[None]], inputs))
+    sums = compiled_prediction_sums(states, weight, targets)
+    assert sums["accuracy"] == (logits.argmax(dim=1) == targets).sum()
+    assert_close(sums["entropy"], torch.distributions.Categorical(logits=logits).entropy().sum())
+
+
+def test_attention_stays_causal_where_torchs_flag_leaks(monkeypatch):
+    inputs, fused = randoms(*[(1, 2, 9, 8)] * 3), F.scaled_dot_product_attention
+    expected = fused(*inputs, is_causal=True)
+    monkeypatch.setattr(attention, "_LEAKING_DEVICES", ("cpu",))
+    monkeypatch.setattr(
+        F, "scaled_dot_product_attention", lambda *qkv, is_causal, **rest: fused(*qkv, **rest)
+    )
+    assert_close(causal_attention(*inputs), expected)
+
+
+@pytest.mark.parametrize("length", [300, 1100])
+def test_off_the_cpu_fading_attention_reads_nothing_back(length, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
+    q, rates = (torch.empty(s, device="meta", requires_grad=True) for s in ((1, 2, length, 8), 2))
+    fading_attention(q, q, q, rates).sum().backward()  # meta tensors have no values to read
+    assert rates.grad.shape == (2,)
 
 
 @pytest.mark.parametrize("start", [0, 7, 10**8])

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import LANGUAGE_MODELS, PAIRS, TINY, queueing_loop, train_until_crash
+from helpers import LANGUAGE_MODELS, PAIRS, TINY, log_of, queueing_loop, train_until_crash
 
 import smallforge
 
@@ -31,6 +31,16 @@ def test_the_host_does_not_wait_within_a_step(name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["grad_norm"] > 0
+
+
+def test_compiling_changes_no_logged_figure():
+    options = CUDA | {"dataset": "synthetic", "tokenizer": None, "log_every": 5}
+    plain, compiled = (
+        smallforge.train(**options, compile=choice).run_dir for choice in (False, True)
+    )
+    for name in ("loss", "accuracy", "entropy"):
+        expected, found = ([row[name] for row in log_of(run)] for run in (plain, compiled))
+        assert found == pytest.approx(expected, abs=0.05)
 
 
 def test_a_run_resumes_with_its_random_state(text):

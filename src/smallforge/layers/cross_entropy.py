@@ -4,15 +4,20 @@
 which with a large vocabulary is most of a step's memory.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """How many rows of logits to build at once."""
-    return max((2**28 if device.type == "cuda" else 2**23) // vocab_size, 256)
+    if device.type == "cuda":  # whole tiles of the matrix units
+        return max(2**28 // vocab_size // 256, 1) * 256
+    return max(2**23 // vocab_size, 256)
 
 
 def linear_cross_entropy(
@@ -22,14 +27,87 @@ def linear_cross_entropy(
     smoothing: float = 0.0,
     offsets: tuple[int, Tensor | None] = (0, None),
     rows: int | None = None,
+    compiled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The summed loss of `states @ weight.T`, with smoothing and (without gradient) without.
 
     `offsets` are a row's index, and vectors that are added to `weight` from that row on.
     """
     rows = rows or chunk_rows(len(weight), weight.device)
-    total, plain = _Chunked.apply(states, weight, offsets[1], offsets[0], targets, smoothing, rows)
+    errors = _compiled(_errors_at_once) if compiled and offsets[1] is None else _errors_in_place
+    total, plain = _Chunked.apply(
+        states, weight, offsets[1], offsets[0], targets, smoothing, rows, errors
+    )
     return total, plain
+
+
+Errors = tuple[Tensor, Tensor, Tensor | float]
+"""The gradient of a chunk's logits, and its summed loss against the targets and against all ids."""
+
+
+def _errors_in_place(logits: Tensor, right: Tensor, smoothing: float, size: int) -> Errors:
+    """Columns from `size` on are padding. They hold zeros, and keep them."""
+    real = logits[:, :size]
+    exact = real.to(torch.promote_types(real.dtype, torch.float32)).contiguous()
+    log_p = torch.log_softmax(exact, dim=1, out=exact)
+    plain, uniform = -log_p.gather(1, right).sum(), -log_p.mean(dim=1).sum() if smoothing else 0.0
+    error = log_p.exp_().sub_(smoothing / size) if smoothing else log_p.exp_()
+    real.copy_(error.scatter_add_(1, right, error.new_full(right.shape, smoothing - 1)))
+    return logits, plain, uniform
+
+
+def _errors_at_once(logits: Tensor, right: Tensor, smoothing: float, size: int) -> Errors:
+    """The same, in a form that compiles to one kernel with no float32 copy of the logits."""
+    ids, scores, log_sum = _scores(logits, size)
+    error = (scores - log_sum).exp() - (ids == right) * (1 - smoothing)
+    plain = (log_sum - logits.gather(1, right)).sum()
+    if not smoothing:
+        return error.to(logits.dtype), plain, 0.0
+    uniform = (log_sum - logits.float().sum(dim=1, keepdim=True) / size).sum()
+    return (error - (ids < size) * (smoothing / size)).to(logits.dtype), plain, uniform
+
+
+@torch.no_grad()
+def compiled_prediction_sums(states: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    """The summed accuracy and entropy of `states @ weight.T`, which a logged step needs."""
+    matrix, rows = (
+        _aligned(weight.to(_product_dtype(weight))),
+        chunk_rows(len(weight), weight.device),
+    )
+    total = torch.zeros(2, device=states.device)
+    for x, right in zip(states.split(rows), targets.split(rows), strict=True):
+        total += _compiled(_hits_and_entropy)(x.to(matrix.dtype) @ matrix.T, right, len(weight))
+    return {"accuracy": total[0], "entropy": total[1]}
+
+
+def _hits_and_entropy(logits: Tensor, right: Tensor, size: int) -> Tensor:
+    _, scores, log_sum = _scores(logits, size)
+    entropy = log_sum - ((scores - log_sum).exp() * logits).sum(dim=1, keepdim=True)
+    return torch.stack([(scores.argmax(dim=1) == right).sum(), entropy.sum()])
+
+
+def _scores(logits: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The columns' ids, the logits with the padding ruled out, and each row's log-sum-exp."""
+    ids = torch.arange(logits.shape[1], device=logits.device)
+    scores = logits.float().masked_fill(ids >= size, -torch.inf)
+    top = scores.amax(dim=1, keepdim=True)  # written as the compiler's one-pass softmax expects
+    return ids, scores, top + (scores - top).exp().sum(dim=1, keepdim=True).log()
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    kind = weight.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """With rows of zeros up to a multiple of 64: a GPU's fast products take no odd sizes."""
+    missing = 0 if matrix.is_cpu else -len(matrix) % 64
+    return F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
 
 class _Chunked(torch.autograd.Function):
@@ -45,38 +123,35 @@ class _Chunked(torch.autograd.Function):
         targets: Tensor,
         smoothing: float,
         rows: int,
+        errors: Callable[..., Errors],
     ) -> tuple[Tensor, Tensor]:
-        kind = states.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
+        dtype = _product_dtype(weight)
         exact = torch.promote_types(dtype, torch.float32)
-        matrix = weight.to(dtype)
+        matrix, size = _aligned(weight.to(dtype)), len(weight)
         states_grad = torch.empty_like(states)
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         offsets_grad = None if offsets is None else torch.zeros_like(offsets)
         moved = slice(first, first + (0 if offsets is None else len(offsets)))
         plain, uniform = states.new_zeros(2, dtype=exact)
-        buffer = states.new_empty(min(rows, len(states)), len(weight), dtype=dtype)
-        with torch.autocast(kind, enabled=False):
+        buffer = states.new_empty(min(rows, len(states)), len(matrix), dtype=dtype)
+        with torch.autocast(states.device.type, enabled=False):
             for at in range(0, len(states), rows):
                 x, right = states[at : at + rows].to(dtype), targets[at : at + rows, None]
-                logits = torch.mm(x, matrix.T, out=buffer[: len(x)]).to(exact)
+                logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
                 if offsets is not None:
+                    logits = logits.to(exact)
                     logits[:, moved] += x @ offsets.to(dtype).T
-                log_p = torch.log_softmax(logits, dim=1, out=logits)
-                plain = plain - log_p.gather(1, right).sum()
-                if smoothing:
-                    uniform = uniform - log_p.mean(dim=1).sum()
-                error = log_p.exp_().sub_(smoothing / len(weight)) if smoothing else log_p.exp_()
-                error.scatter_add_(1, right, error.new_full(right.shape, smoothing - 1))
-                error = buffer[: len(x)].copy_(error)
+                error, more_plain, more_uniform = errors(logits, right, smoothing, size)
+                plain, uniform = plain + more_plain, uniform + more_uniform
+                error = error if error.dtype == dtype else buffer[: len(x)].copy_(error)
                 states_grad[at : at + rows] = error @ matrix
                 if offsets is not None and offsets_grad is not None:
                     states_grad[at : at + rows] += error[:, moved] @ offsets.to(dtype)
                     offsets_grad += error[:, moved].T @ x
                 if weight_grad is not None and weight_grad.dtype == dtype:
-                    weight_grad.addmm_(error.T, x)
+                    weight_grad.addmm_(error.T[:size], x)
                 elif weight_grad is not None:
-                    weight_grad += error.T @ x
+                    weight_grad += (error.T @ x)[:size]
         ctx.gradients = states_grad, weight_grad, offsets_grad
         ctx.mark_non_differentiable(plain)
         return torch.lerp(plain, uniform, smoothing), plain
@@ -84,4 +159,4 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(g if g is None else g.mul_(scale) for g in gradients), None, None, None, None
+        return *(g if g is None else g.mul_(scale) for g in gradients), *[None] * 5

@@ -1,6 +1,7 @@
 """What is applied to a plain model from outside: compilation, recomputation, many devices."""
 
 import functools
+import importlib.util
 import os
 import shutil
 from collections.abc import Callable
@@ -27,6 +28,7 @@ def accelerate(loop: Loop) -> None:
         # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
         for block in blocks if isinstance(model, Decoder) else [model.core]:
             block.compile()
+        loop.objective.compiles_loss = machine.device.type == "cuda"  # type: ignore[assignment]
     choose_kernels(model, machine.device)
     share_gradients(loop)
 
@@ -39,11 +41,20 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
 
 
 def _can_compile(device: torch.device) -> bool:
+    if missing := missing_for_compiling(device):
+        log.warning("--compile needs %s. Going on without.", missing)
+    return not missing
+
+
+def missing_for_compiling(device: torch.device) -> str | None:
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    if device.type == "mps" or any(map(shutil.which, compilers)):
-        return True
-    log.warning("--compile needs a C++ compiler, and none was found. Going on without.")
-    return False
+    if device.type != "mps" and not any(map(shutil.which, compilers)):
+        return "a C++ compiler, and none was found"
+    if device.type == "cuda" and not importlib.util.find_spec("triton"):
+        return "Triton on a GPU, and it is not installed"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return "Triton on a GPU, and this card is too old for it"
+    return None
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

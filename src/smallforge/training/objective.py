@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from smallforge.data.batches import Batch
-from smallforge.evaluation.scoring import prediction_sums, read_batch
+from smallforge.evaluation.scoring import Scored, prediction_sums, read_batch
 from smallforge.layers.cache import Cache
-from smallforge.layers.cross_entropy import linear_cross_entropy
+from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import added_rows
 
@@ -20,6 +20,7 @@ class Objective(nn.Module):
     def __init__(self, model: LanguageModel, vocab_size: int, smoothing: float) -> None:
         super().__init__()
         self.model, self.vocab_size, self.smoothing = model, vocab_size, smoothing
+        self.compiles_loss = False
 
     def forward(
         self, batch: Batch, cache: Cache | None, detailed: bool
@@ -34,22 +35,33 @@ class Objective(nn.Module):
         if self.smoothing or features.aux_loss is not None:
             sums["total_loss"] = total.detach()
         if detailed:
-            predictions = prediction_sums(self.model, scored, self.vocab_size)
+            predictions = self._predictions(scored)
             sums |= {name: predictions[name] for name in ("accuracy", "entropy")}
             sums |= {name: value * count for name, value in features.figures.items()} | sums
         return total, sums, features.statistics
 
-    def _cross_entropy(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _large_head(self) -> nn.Linear | None:
         head = self.model.head
-        if (
-            isinstance(head, nn.Linear)
-            and head.bias is None
-            and len(head.weight) >= _LARGE_VOCABULARY
-        ):
+        if isinstance(head, nn.Linear) and head.bias is None:
+            return head if len(head.weight) >= _LARGE_VOCABULARY else None
+        return None
+
+    def _predictions(self, scored: Scored) -> dict[str, Tensor]:
+        if self.compiles_loss and (head := self._large_head()) and added_rows(head)[1] is None:
+            return compiled_prediction_sums(scored.states, head.weight, scored.targets)
+        return prediction_sums(self.model, scored, self.vocab_size)
+
+    def _cross_entropy(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        if head := self._large_head():
             return linear_cross_entropy(
-                states, head.weight, targets, self.smoothing, added_rows(head)
+                states,
+                head.weight,
+                targets,
+                self.smoothing,
+                added_rows(head),
+                compiled=self.compiles_loss,
             )
-        logits = head(states).float()
+        logits = self.model.head(states).float()
         total = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
         with torch.no_grad():
             plain = F.cross_entropy(logits, targets, reduction="sum") if self.smoothing else total

@@ -124,9 +124,9 @@ class Optimizer:
         `skip` is a boolean on the device. If true nothing changes, and the host need not know.
         """
         settings, groups, lr = self.settings, self.groups, self.settings.lr * factor
-        if skip is not None:
-            for grad in map(local, self._gradients()):
-                grad.masked_fill_(skip, 0)
+        if skip is not None:  # AdamW's kernel takes the flag itself
+            for _, _, grad in _with_gradients(groups.matrices | groups.tables):
+                (grad.values() if grad.is_sparse else local(grad)).masked_fill_(skip, 0)
             skip = skip.float()
         self._adamw(groups.decayed, lr, settings.weight_decay, skip)
         self._adamw(groups.undecayed, lr, 0.0, skip)
@@ -182,15 +182,18 @@ class Optimizer:
         """RMSprop with one scale a row, which moves only the rows that were looked up."""
         rows = grad.indices()[0] if grad.is_sparse else slice(None)
         values = grad.values() if grad.is_sparse else grad
-        power = values.square().mean(dim=1)
+        if grad.is_sparse:
+            power = values.square().mean(dim=1)
+        else:  # no temporary of the table's size, here or below
+            power = values.norm(dim=1).square() / values.shape[1]
         before = square[rows]
         after = torch.where(before > 0, before.lerp(power, 0.05), power)
         square[rows] = after = torch.where(power > 0, after, before)
-        update = values * (-lr / (after.sqrt() + 1e-12))[:, None]
+        rates = (-lr / (after.sqrt() + 1e-12))[:, None]
         if isinstance(rows, slice):
-            weight.add_(update)
+            weight.addcmul_(values, rates)
         else:
-            weight.index_add_(0, rows, update)
+            weight.index_add_(0, rows, values * rates)
 
 
 def _with_gradients(group: Named) -> Iterator[tuple[str, Tensor, Tensor]]:
