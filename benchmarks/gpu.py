@@ -1,6 +1,9 @@
 """Each architecture's speed on a GPU, beside plain compiled PyTorch. It needs no network.
 
-    python benchmarks/gpu.py [--peak-tflops 989]
+    python benchmarks/gpu.py [NAME ...] [--peak-tflops 989]
+
+A step is the loop's own: fetching the batch, both passes, clipping, Muon and AdamW, reading the
+figures, and on every tenth step the accuracy and entropy for the log.
 
 Without a GPU it runs the same code at the size tiny on the CPU, which only shows that it works.
 What would start after the seventh minute is left out, and named.
@@ -10,13 +13,16 @@ import argparse
 import gc
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from harness import say
 from steps import our_loop, plain_step, walk_token_by_token
 
+from smallforge.training.loop import Loop
+
 CUDA = torch.cuda.is_available()
-DEVICE, VOCAB = ("cuda", 50_304) if CUDA else ("cpu", 1024)
+DEVICE, VOCAB = ("cuda", 50_257) if CUDA else ("cpu", 1001)
 SHAPES = {
     "gpt": ("medium", 32, 1024),
     "cozet": ("small", 16, 1024),
@@ -24,9 +30,21 @@ SHAPES = {
     "tmt": ("base", 64, 256),
     "lumia": ("base", 32, 2048),
 }
+LOG_EVERY = 10
 
 
-def seconds_a_step(step: Callable[[], object], warm: int = 3, timed: int = 10) -> float:
+def shape_of(name: str) -> tuple[str, int, int]:
+    return SHAPES[name] if CUDA else ("tiny", 2, 32)
+
+
+def gpu_loop(name: str, size: str, batch: int, length: int, **settings: object) -> Loop:
+    settings |= {"training__device": DEVICE, "output__log_every": LOG_EVERY}
+    return our_loop(name, size, VOCAB, batch, length, **settings)
+
+
+def seconds_a_step(
+    step: Callable[[], object], warm: int = LOG_EVERY, timed: int = 2 * LOG_EVERY
+) -> float:
     for count in (warm, timed):
         started = time.perf_counter()
         for _ in range(count):
@@ -36,59 +54,77 @@ def seconds_a_step(step: Callable[[], object], warm: int = 3, timed: int = 10) -
     return (time.perf_counter() - started) / timed
 
 
-def measure(
-    name: str, step: Callable[[], object], tokens: int, flops_a_token: float, peak: float
-) -> None:
+def flops_a_token(model: torch.nn.Module, length: int) -> int:
+    """Six for each weight of a linear layer, and what attention or the matrix memory takes.
+
+    Attention counts in full, as in PaLM's measure (Chowdhery et al., 2022), though half is masked.
+    """
+    config = model.config
+    matrices = sum(m.weight.numel() for m in model.modules() if isinstance(m, torch.nn.Linear))
+    span = config.width if model.recurrent else length
+    return 6 * matrices + 12 * config.layers * config.width * span
+
+
+def measure(step: Callable[[], object], tokens: int, flops: int, peak: float, **labels) -> None:
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
     speed = tokens / seconds_a_step(step)
-    on_gpu = (
-        {
-            "utilisation": speed * flops_a_token / peak,
-            "peak_gb": torch.cuda.max_memory_allocated() / 1e9,
-        }
-        if CUDA
-        else {}
-    )
-    say(model=name, device=DEVICE, tokens_per_second=speed, **on_gpu)
+    figures = {"tokens_per_second": speed}
+    if CUDA:
+        figures["utilisation"] = speed * flops / peak
+        figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    say(**labels, device=torch.cuda.get_device_name() if CUDA else DEVICE, **figures)
 
 
 def architecture(name: str, peak: float) -> None:
-    size, batch, length = SHAPES[name] if CUDA else ("tiny", 2, 32)
-    loop = our_loop(
-        name, size, VOCAB, batch, length, training__device=DEVICE, training__compile=True
-    )
-    config = loop.model.config
-    matrices = sum(m.weight.numel() for m in loop.model.modules() if isinstance(m, torch.nn.Linear))
-    mixing = 2 * config.width if loop.model.recurrent else 2 * length
-    flops = 6 * (matrices + config.layers * config.width * mixing)
-    measure(name, loop.train_step, batch * length, flops, peak)
-    if name == "gpt":
+    size, batch, length = shape_of(name)
+    for compiled in (False, True):
+        loop = gpu_loop(name, size, batch, length, training__compile=compiled)
+        flops = flops_a_token(loop.model, length)
+        measure(loop.train_step, batch * length, flops, peak, model=name, compiled=compiled)
         del loop
-        plain = plain_step(config.layers, config.width, VOCAB, batch, length, DEVICE, CUDA, True)
-        measure("plain compiled PyTorch", plain, batch * length, flops, peak)
+        gc.collect()
+
+
+def plain(peak: float) -> None:
+    """At the shape of `gpt`. Its vocabulary is padded to a multiple of 64, its best case."""
+    size, batch, length = shape_of("gpt")
+    model = our_loop("gpt", size, VOCAB, batch, length).model
+    layers, width, vocab = model.config.layers, model.config.width, -(-VOCAB // 64) * 64
+    step = plain_step(layers, width, vocab, batch, length, DEVICE, CUDA, True)
+    flops = flops_a_token(model, length)
+    measure(step, batch * length, flops, peak, model="plain PyTorch", compiled=True)
 
 
 def cozet_against_its_token_loop() -> None:
+    """The token loop takes one sequence at a time, so a larger batch does not change its speed."""
     size, length = ("small", 128) if CUDA else ("tiny", 16)
-    loop = our_loop(
-        "cozet", size, VOCAB, 2, length, training__device=DEVICE, optimizer__name="adamw"
-    )
-    ours = seconds_a_step(loop.train_step)
+    speeds = {}
+    for batch in (128, 32, 2) if CUDA else (2,):
+        loop = gpu_loop("cozet", size, batch, length, optimizer__name="adamw")
+        speeds[batch] = batch * length / seconds_a_step(loop.train_step)
     walk_token_by_token(loop, whole_model=False)
-    say(cozet_times_its_token_loop=seconds_a_step(loop.train_step, 0, 1) / ours)
+    walking = 2 * length / seconds_a_step(loop.train_step, 1, 1)
+    say(model="cozet's token loop", batch=2, tokens_per_second=walking)
+    for batch, speed in speeds.items():
+        say(model="cozet", batch=batch, tokens_per_second=speed, times_token_loop=speed / walking)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="token-loop, plain or an architecture; else all")
     parser.add_argument("--peak-tflops", type=float, default=989, help="dense bfloat16; an H100's")
-    peak, deadline = parser.parse_args().peak_tflops * 1e12, time.monotonic() + 420
-    cozet_against_its_token_loop()
-    for name in SHAPES:
+    arguments = parser.parse_args()
+    peak, deadline = arguments.peak_tflops * 1e12, time.monotonic() + 420
+    parts = {"token-loop": cozet_against_its_token_loop, "plain": partial(plain, peak)}
+    parts |= {name: partial(architecture, name, peak) for name in SHAPES}
+    if unknown := set(arguments.names) - set(parts):
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(parts)}")
+    for name in arguments.names or parts:
         if time.monotonic() > deadline:
             say(model=name, left_out="no time")
             continue
-        architecture(name, peak)
+        parts[name]()
         torch.compiler.reset()
         gc.collect()
 
