@@ -18,10 +18,10 @@ from harness import say, smallforge
 import smallforge as library
 from smallforge.data.batches import IGNORE, Batch, Feed
 from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of
 from smallforge.data.sequences import Sequences
 from smallforge.inference.beam import barred_tokens, length_limit
 from smallforge.system.machine import Machine
+from smallforge.tasks.translation import Translation
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule
 
@@ -82,14 +82,15 @@ class PaddedLoss(torch.nn.Module):
 
 
 def race_batching(run) -> None:
-    settings, speeds = run.settings, {}
-    settings.training.max_steps = 10**6
+    settings, speeds = run.settings.replace({"training.max_steps": 10**6}), {}
     corpus = load_corpus(settings.data, run.vocabulary)
-    bucketed = examples_of(corpus, "train", settings.data, 128)
+    bucketed = Translation().examples(corpus, "train", settings)
     padded = PaddedTo128(corpus.train, 128, run.vocabulary.pad_id, None)
     for name, examples, steps in (("bucketed", bucketed, 60), ("padded", padded, 8)):
         feed, machine = Feed(examples, settings.training, 1), Machine.pick("cpu", "fp32")
-        loop = Loop(run.model, feed, run.vocabulary, settings, machine, Schedule(0), steps)
+        loop = Loop(
+            run.model, Translation(), feed, run.vocabulary, settings, machine, Schedule(0), steps
+        )
         if name == "padded":
             loop.objective = PaddedLoss(run.model)
         loop.train_step()

@@ -12,16 +12,16 @@ import torch
 from safetensors.torch import load_file
 
 from smallforge.api import settings_of
-from smallforge.config.layering import validate
+from smallforge.config.request import validate
 from smallforge.config.settings import ModelSettings
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.data.windows import Synthetic
 from smallforge.experiments.drills import loop_on
+from smallforge.jobs import job
+from smallforge.jobs.hooks import Hooks
 from smallforge.models import registry
 from smallforge.system.machine import Machine
-from smallforge.training import job
-from smallforge.training.job import Hooks
 from smallforge.training.loop import Callback
 
 ROOT = Path(__file__).parents[1]

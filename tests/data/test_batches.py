@@ -4,13 +4,13 @@ from helpers import instructions
 from hypothesis import given
 from hypothesis import strategies as st
 
-from smallforge.config.settings import DataSettings, TrainingSettings
+from smallforge.config.settings import DataSettings, Settings, TrainingSettings
 from smallforge.data.batches import IGNORE, Feed
 from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of
 from smallforge.data.order import Shuffle
 from smallforge.data.windows import Synthetic, Windows
 from smallforge.system.disk_cache import store_rows
+from smallforge.tasks.chat import Chat
 
 
 @given(st.integers(1, 500) | st.integers(2**18, 2**19), st.integers(0, 99))
@@ -57,7 +57,8 @@ def test_synthetic_rows_repeat_a_short_pattern():
 def conversations(rows, seq_len, **settings):
     data = DataSettings(dataset=store_rows(rows), tokenizer="byte", **settings)
     corpus = load_corpus(data, whole=True)
-    return examples_of(corpus, "train", data, seq_len), corpus.vocabulary.tokenizer
+    chosen = Settings(data=data, training=TrainingSettings(seq_len=seq_len))
+    return Chat().examples(corpus, "train", chosen), corpus.vocabulary.tokenizer
 
 
 def learned(examples, tokenizer):

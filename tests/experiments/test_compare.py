@@ -51,3 +51,11 @@ def test_a_comparison_is_fair_and_goes_on_without_repeating(cli, text):
     assert cli("compare", *models, **options).json["results"] == results
     assert (log_of(folder / "entrant-1/seed-0"), lost.exists()) == (before, True)
     assert "unsound" in smallforge.report(folder).read_text()
+
+
+def test_under_a_time_budget_the_models_that_are_reported_are_those_that_were_trained(text):
+    options = {"tokenizer": "char", "max_minutes": 0.005, "seeds": 1, "lr_trials": 1, "seq_len": 16}
+    outcome = smallforge.compare(["gpt", "ripple"], text, batch_size=2, **options)
+    for number, result in enumerate(outcome["results"], 1):
+        run = smallforge.load(Path(outcome["output_dir"], f"entrant-{number}", "seed-0"))
+        assert sum(weight.numel() for weight in run.model.parameters()) == result["parameters"]

@@ -7,6 +7,8 @@ from helpers import TINY, launch, log_of, wait_for
 
 import smallforge
 from smallforge import InputError
+from smallforge.config.layering import resolve
+from smallforge.runs.folder import RunFolder
 
 SHORT = TINY | {"max_steps": 16}
 
@@ -68,3 +70,11 @@ def test_a_bad_space_is_refused(text, space):
     Path("space.yaml").write_text(space)
     with pytest.raises(InputError, match=r"space\.yaml"):
         smallforge.tune(text, space="space.yaml")
+
+
+def test_under_a_time_budget_all_trials_and_the_best_config_share_one_shape(text):
+    outcome = smallforge.tune(text, trials=2, tokenizer="char", max_minutes=0.01, device="cpu")
+    best = resolve({"config": outcome["config"]}).model.options
+    for number in range(2):
+        trial = RunFolder(Path(outcome["output_dir"], f"trial-{number}")).read_settings()
+        assert all(trial.model.options[key] == best[key] for key in ("layers", "width"))

@@ -1,5 +1,6 @@
 """What users stored with an earlier release still opens. These fixtures are never rewritten."""
 
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -35,3 +36,22 @@ def test_stored_token_files_train_like_their_text():
     options = {"size": "tiny", "max_steps": 2, "seq_len": 16}
     expected = smallforge.train("text.txt", tokenizer="char", **options).val_loss
     assert smallforge.train("tokens", **options).val_loss == expected
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "api.train",
+        "api.settings_of",
+        "errors.InputError",
+        "run.Run",
+        "sharing.export",
+        "studies.compare",
+        "training.job.Result",
+        "models.base.Decoder",
+    ],
+)
+def test_a_released_name_imports(name):
+    module, _, attribute = name.rpartition(".")
+    found = getattr(importlib.import_module(f"smallforge.{module}"), attribute)
+    assert found is getattr(importlib.import_module(found.__module__), attribute)

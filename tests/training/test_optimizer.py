@@ -100,7 +100,7 @@ def test_the_shorter_warmup_holds():
 @given(st.integers(5, 60), st.integers(1, 400))
 def test_the_table_is_emptied_about_once_a_pass_and_its_last_stretch_is_whole(per_pass, steps):
     schedule = Schedule(0)
-    starts = [n for n in range(steps) if schedule.begins_stretch(n / steps, steps / per_pass)]
+    starts = [n for n in range(steps) if schedule.resets_table(n / steps, steps / per_pass)]
     lengths = [end - start for start, end in zip(starts, [*starts[1:], steps], strict=True)]
     assert max(lengths) <= 1.02 * per_pass + 1
     assert len(lengths) == 1 or lengths[-1] == per_pass

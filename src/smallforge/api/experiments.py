@@ -1,6 +1,5 @@
 """The Python functions that examine models. Each takes the flags of its command as keywords."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,18 +23,13 @@ def check(
     from smallforge.data.vocabulary import Vocabulary
     from smallforge.experiments.checks import run_checks
     from smallforge.experiments.subject import Subject, open_subject
-    from smallforge.runs.assembly import build_plain
 
     if isinstance(model, nn.Module):
         settings = resolve(options)
         if not settings.data.vocab_size:
             raise InputError('Say how many tokens the module takes: set={"data.vocab_size": N}.')
         ids = Vocabulary(Tokenizer.of_ids(settings.data.vocab_size))
-        subject = Subject(
-            lambda: build_plain(settings, ids, {}, copy.deepcopy(model).cpu()),
-            ids,
-            settings.training.seq_len,
-        )
+        subject = Subject.of_module(model, settings, ids)
     else:
         subject = open_subject(resolve(options | {"model": model}), trust_code)
     findings = {name: finding._asdict() for name, finding in run_checks(subject).items()}
@@ -66,9 +60,13 @@ def probe(
         raise InputError("The probes are needle, recall and length, and --trials is 2 or more.")
     settings = resolve(options | {"model": model})
     if kind == "recall" and not is_trained(str(model)):
-        settings.data.fill(vocab_size=probes.RECALL_VOCABULARY)
-        settings.training.fill(seq_len=4 * max(pairs, default=1))
-        settings.model.fill(size=None if ":" in str(model) else "tiny")
+        small = {
+            "data.vocab_size": probes.RECALL_VOCABULARY,
+            "training.seq_len": 4 * max(pairs, default=1),
+        }
+        settings = settings.add(
+            "default", small | ({} if ":" in str(model) else {"model.size": "tiny"})
+        )
     subject = open_subject(settings, trust_code)
     machine = Machine.pick(settings.training.device)
     if kind == "needle":

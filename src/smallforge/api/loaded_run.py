@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from smallforge.config.layering import FLAGS, validate
+from smallforge.config.layering import FLAGS
+from smallforge.config.request import validate
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of, warn_of_dropped_rows
 from smallforge.data.pairs import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
@@ -20,6 +20,7 @@ from smallforge.system.console import log
 from smallforge.system.disk_cache import as_spec
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
+from smallforge.tasks.registry import task_for
 
 _COLUMNS = ("text_column", "prompt_column", "response_column")
 OnText = Callable[[str], object] | None
@@ -33,7 +34,7 @@ class Run:
             loaded.vocabulary,
             loaded.model,
         )
-        self.record = loaded.record
+        self.record = loaded.record.as_dict()
         self.tokenizer = loaded.vocabulary.tokenizer
 
     def generate(self, prompt: str = "", **sampling: Any) -> str:
@@ -107,8 +108,8 @@ class Run:
         vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
         earlier = self.record["tokens_in_cache"] if dataset is None else None
         corpus = load_corpus(data, vocabulary, whole=dataset is not None, earlier=earlier)
-        examples = examples_of(corpus, "val", data, length)
-        warn_of_dropped_rows(examples, "evaluation")
+        examples = task_for(settings, corpus).examples(corpus, "val", settings)
+        examples.warn_of_dropped_rows("evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
         machine = Machine(next(self.model.parameters()).device)
         scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)

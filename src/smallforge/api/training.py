@@ -1,22 +1,23 @@
-"""The Python functions. Each takes the flags of its command as keywords."""
+"""The Python functions that make and open runs."""
 
 import os
 import shutil
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from smallforge.config.layering import from_flags, parse_overrides, resolve
-from smallforge.config.settings import Settings
+from smallforge.config.paths import absolute
+from smallforge.config.request import Request
+from smallforge.jobs import job
+from smallforge.jobs.hooks import EpochCallback, Hooks
+from smallforge.jobs.result import Result
 from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import READY_MODULE, CustomCode
 from smallforge.system import downloads
 from smallforge.system.disk_cache import as_spec
 from smallforge.system.errors import InputError
 from smallforge.system.files import refuse_filled, replacing
-from smallforge.training import job
-from smallforge.training.job import Hooks, Result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from smallforge.api.loaded_run import Run
 
 PathLike = str | os.PathLike[str]
-EpochCallback = Callable[[int, dict[str, list[Any]]], object]
 
 
 def train(
@@ -35,23 +35,31 @@ def train(
     epoch_callback: EpochCallback | None = None,
     trust_code: bool = False,
     started: float | None = None,
+    dry_run: bool = False,
+    preview: bool = False,
     **options: Any,
-) -> Result:
+) -> Any:
     """Train a model, and return its scores and folder.
 
     `dataset` and `val_dataset` may also be a `datasets.Dataset` or a list of rows. `model` may be
     a ready `nn.Module`, which ends up with the best weights. `set` takes a dict by `section.key`.
     `started` is the `time.monotonic()` from which `max_minutes` counts, by default now.
+    Returns a `Result`; with `dry_run` the `RunPlan`, and with `preview` a few marked examples.
     """
-    hooks = _hooks(model, trust_code, trial, epoch_callback)
-    hooks.started = started or time.monotonic()
-    settings = settings_of(dataset, model, options)
-    if trial is not None and settings.output.dir:
-        settings.output.dir = os.path.join(settings.output.dir, f"trial-{trial.number}")
-    return job.start(settings, hooks)
+    hooks = _hooks(model, trust_code, trial, epoch_callback, started)
+    request = settings_of(dataset, model, options)
+    if trial is not None and (folder := request.output.dir):
+        request = request.replace({"output.dir": os.path.join(folder, f"trial-{trial.number}")})
+    if epoch_callback:
+        request = request.replace({"evaluation.each_epoch": True})
+    if dry_run or preview:
+        from smallforge.jobs import dry_runs
+
+        return (dry_runs.preview if preview else dry_runs.plan)(absolute(request), hooks)
+    return job.start(request, hooks)
 
 
-def finetune(base: PathLike, dataset: Any = None, **options: Any) -> Result:
+def finetune(base: PathLike, dataset: Any = None, **options: Any) -> Any:
     """Like `train`, from a run, a file of weights or a `transformers` model."""
     return train(dataset, base=base, **options)
 
@@ -64,9 +72,13 @@ def resume(
     epoch_callback: EpochCallback | None = None,
     trust_code: bool = False,
     output_dir: PathLike | None = None,
+    started: float | None = None,
     **options: Any,
 ) -> Result:
-    """Go on with an interrupted run. A run on the Hub is first fetched into `output_dir`."""
+    """Go on with a run, or extend it: by `max_minutes` more, or to another length.
+
+    A run on the Hub is first fetched into `output_dir`.
+    """
     if downloads.names_repository(run):
         run = downloads.fetch_run(str(run), Path(output_dir or Path("runs", Path(run).name)))
     elif output_dir:
@@ -76,7 +88,9 @@ def resume(
     overrides = parse_overrides(options.pop("set", None) or ())
     options |= {name: as_spec(options.get(name)) for name in ("dataset", "val_dataset")}
     return job.resume(
-        run, from_flags(options) | overrides, _hooks(model, trust_code, trial, epoch_callback)
+        run,
+        from_flags(options) | overrides,
+        _hooks(model, trust_code, trial, epoch_callback, started),
     )
 
 
@@ -96,9 +110,8 @@ def load(
     from smallforge.runs.assembly import open_run
     from smallforge.system.machine import pick_device
 
-    trust = CustomCode(trust_code, model)
-    loaded = open_run(downloads.local_run(run), pick_device(device), trust)
-    return Run(loaded.merged(trust) if merge else loaded)
+    loaded = open_run(downloads.local_run(run), pick_device(device), CustomCode(trust_code, model))
+    return Run(loaded.merged() if merge else loaded)
 
 
 def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any]:
@@ -122,7 +135,7 @@ def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any
     }
 
 
-def settings_of(dataset: Any, model: "str | nn.Module | None", options: dict[str, Any]) -> Settings:
+def settings_of(dataset: Any, model: "str | nn.Module | None", options: dict[str, Any]) -> Request:
     name = model if isinstance(model, str | None) else READY_MODULE + type(model).__name__
     specs = {"dataset": as_spec(dataset), "val_dataset": as_spec(options.get("val_dataset"))}
     return resolve(options | specs | {"model": name})
@@ -133,10 +146,11 @@ def _hooks(
     trust_code: bool,
     trial: Any,
     epoch_callback: EpochCallback | None,
+    started: float | None,
 ) -> Hooks:
-    trust = CustomCode(trust_code, None if isinstance(model, str) else model)
     return Hooks(
-        trust,
+        CustomCode(trust_code, None if isinstance(model, str) else model),
+        started or time.monotonic(),
         check=_refuse_leak,
         callbacks=publishing_callbacks,
         epoch_callback=epoch_callback,

@@ -7,9 +7,11 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
+from smallforge.config.plan import RunPlan
+from smallforge.jobs.job import is_first_rank
+from smallforge.jobs.result import Result
 from smallforge.runs.log import finite
-from smallforge.system.console import printable, table
-from smallforge.training.job import Result, is_first_rank
+from smallforge.system.console import megabytes, printable, table
 
 
 @contextmanager
@@ -23,12 +25,34 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(finite(result)))
     else:
-        print(printable(table([[k, number(v)] for k, v in result.items() if v is not None])))
+        print(printable(table([_line(k, v) for k, v in result.items() if v is not None])))
+
+
+def _line(name: str, value: Any) -> list[str]:
+    if name.endswith("_bytes"):
+        return [name.removesuffix("_bytes"), megabytes(value)]
+    return [name, number(value)]
 
 
 def show_training(result: Result, as_json: bool) -> None:
     if is_first_rank():
         show({name: value for name, value in asdict(result).items() if name != "history"}, as_json)
+
+
+def show_plan(plan: RunPlan, as_json: bool) -> None:
+    entries, estimates = plan.entries(), asdict(plan.estimates)
+    if not is_first_rank():
+        return
+    if as_json:
+        show({"plan": entries, **estimates}, True)
+        return
+    rows = [
+        [key, entry["source"], json.dumps(entry["value"], ensure_ascii=False).strip('"')]
+        for key, entry in entries.items()
+        if entry["value"] is not None
+    ]
+    print(printable(table([["setting", "source", "value"], *rows])), end="\n\n")
+    show(estimates, False)
 
 
 def number(value: Any) -> str:

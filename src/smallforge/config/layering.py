@@ -1,18 +1,16 @@
-"""From defaults, a recipe, a config file, flags and `--set` to one `Settings`. Later wins."""
+"""From defaults, a recipe, a config file, flags and `--set` to one `Request`. Later wins."""
 
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
-
-from pydantic import ValidationError
+from typing import Any, get_origin
 
 from smallforge.config import lumia
+from smallforge.config.request import Flat, Request, validate
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import parse_yaml, read_yaml
 from smallforge.system.errors import InputError, suggestion
 
-Flat = dict[str, Any]
 RECIPES = Path(__file__).with_name("recipes")
 LIMITS = tuple(f"training.{key}" for key in ("max_steps", "max_tokens", "epochs", "max_minutes"))
 
@@ -41,7 +39,7 @@ FLAGS |= {
 """The setting behind each flag, which is also a keyword of the Python functions."""
 
 
-def resolve(options: Mapping[str, Any]) -> Settings:
+def resolve(options: Mapping[str, Any]) -> Request:
     """`options` holds flags, and may hold `recipe`, `config` and `set`."""
     flags = {name: value for name, value in options.items() if value is not None}
     recipe, config = flags.pop("recipe", None), flags.pop("config", None)
@@ -50,7 +48,7 @@ def resolve(options: Mapping[str, Any]) -> Settings:
     inherited = _recipe(recipe, given.get("model.size")) if recipe else {}
     if any(key in given for key in LIMITS):  # the user's length replaces the recipe's
         inherited = {key: value for key, value in inherited.items() if key not in LIMITS}
-    return validate(inherited | given)
+    return validate(inherited | given, {key: "recipe" for key in inherited if key not in given})
 
 
 def from_flags(flags: Mapping[str, Any]) -> Flat:
@@ -112,26 +110,6 @@ def _canonical(name: str, origin: str) -> str:
     same_name = FLAGS.get(key.rpartition(".")[2])
     hint = f"Did you mean {same_name}?" if same_name else suggestion(key, FIELDS)
     raise InputError(f"{origin}: there is no setting {name}. {hint}")
-
-
-def validate(flat: Flat) -> Settings:
-    sections: dict[str, Flat] = {}
-    for key, value in flat.items():
-        kind = FIELDS[key].annotation if key in FIELDS else None
-        if isinstance(value, str) and any(
-            get_origin(k) is Literal for k in (kind, *get_args(kind))
-        ):
-            value = value.lower()
-        section, _, name = key.partition(".")
-        sections.setdefault(section, {})[name] = value
-    try:
-        return Settings.model_validate(sections)
-    except ValidationError as error:
-        problems = (
-            f"{'.'.join(map(str, item['loc'][:2]))} is {item['input']!r}: {item['msg']}."
-            for item in error.errors()
-        )
-        raise InputError("\n".join(problems)) from None
 
 
 def _recipe(name: str, size: str | None) -> Flat:

@@ -15,6 +15,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
+        frozen=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
@@ -24,12 +25,6 @@ class Section(BaseModel):
     def is_open(self, key: str) -> bool:
         """Whether the user left `key` for smallforge to choose."""
         return key not in self.model_fields_set
-
-    def fill(self, **values: Any) -> None:
-        """Set those of `values` that are open."""
-        for key, value in values.items():
-            if self.is_open(key):
-                setattr(self, key, value)
 
 
 class ModelSettings(Section):
@@ -45,6 +40,11 @@ class ModelSettings(Section):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def label(self) -> str:
+        """The name without the place that a class comes from."""
+        return self.name.rpartition(":")[2]
 
 
 class DataSettings(Section):
@@ -230,7 +230,8 @@ class LoraSettings(Section):
     @model_validator(mode="after")
     def _quantize_needs_adapters(self) -> "LoraSettings":
         if self.quantize:
-            self.enabled = True
+            vars(self)["enabled"] = True
+            self.model_fields_set.add("enabled")
         return self
 
 

@@ -75,6 +75,17 @@ class Examples(ABC):
     def count_targets(self, keys: Keys) -> int:
         return len(keys) * self.seq_len
 
+    def largest_batch(self, training: TrainingSettings) -> int:
+        """The most tokens that the model reads at once."""
+        return training.batch_tokens or training.batch_size * self.seq_len
+
+    def describe_dropped_rows(self, purpose: str) -> str | None:
+        """How many rows were cut or dropped, where rows can be."""
+        return None
+
+    def warn_of_dropped_rows(self, purpose: str) -> None:  # noqa: B027
+        """The same as a warning, if any were."""
+
     def refine(self, keys: Keys) -> list[Keys]:
         """A micro-batch, cut further where that saves padding."""
         return [keys]

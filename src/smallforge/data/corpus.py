@@ -37,7 +37,7 @@ def load_corpus(
 ) -> Corpus:
     """`given` replaces the tokenizer settings. With `whole`, all is `val` and nothing is split.
 
-    `enough` says how many bytes of a source the run can use. That is recorded in `data`.
+    `enough` says how many bytes of a source the run can use. `data.max_bytes` overrides it.
     `earlier` names the cache entry that a run began with, which serves if the data is unchanged.
     """
     if not data.dataset:
@@ -49,11 +49,12 @@ def load_corpus(
     if path := find_token_file(data.dataset, "val" if whole else "train"):
         return load_token_files(path, data, given, whole)
     source = open_source(data.dataset, data, validation=whole and data.is_open("split"))
-    if (limit := enough(source)) and (source.size is None or source.size > limit):
-        data.fill(max_bytes=limit)
     val_spec = data.val_dataset
     if val_spec is None and source.streamed and data.dataset.lower() in hub_datasets.SHORT_NAMES:
         val_spec = data.dataset
+    limit = enough(source) if data.is_open("max_bytes") else None
+    if limit and (source.size is None or source.size > limit):
+        data = data.model_copy(update={"max_bytes": limit})
     val = open_source(val_spec, data, validation=True) if val_spec and not whole else None
     for line in (*source.left_out, *(val.left_out if val else ())):
         log.warning("%s", line)
@@ -103,7 +104,9 @@ def _from_sources(
         log.warning("%s", note)
     val_side = sides["val"]._replace(name=(val or source).name)
     train_side = val_side if whole else sides["train"]._replace(name=source.name)
-    return Corpus(meta["kind"], vocabulary, train_side, val_side, meta["fingerprint"], folder)
+    return Corpus(
+        meta["kind"], vocabulary, train_side, val_side, meta["fingerprint"], folder, data.max_bytes
+    )
 
 
 def _split(

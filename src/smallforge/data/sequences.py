@@ -7,6 +7,7 @@ from smallforge.data.batches import IGNORE, Batch, Examples
 from smallforge.data.order import Keys
 from smallforge.data.stored import Stored
 from smallforge.data.tokenizer import Ids
+from smallforge.system.console import log
 
 MOST_PADDING = 0.08
 _POOL_STEPS = 64
@@ -64,6 +65,24 @@ class Sequences(Examples):
         if self.pairs or self.train_all:
             return int(self.lengths[keys].sum())
         return sum(int(self.example(key)[2][1:].sum()) for key in keys)
+
+    def largest_batch(self, training: TrainingSettings) -> int:
+        longest = np.sort(self.lengths + self.sources)[-training.batch_size :]
+        return training.batch_tokens or int(longest.sum())
+
+    def describe_dropped_rows(self, purpose: str) -> str:
+        total, limit = len(self) + self.dropped, f"{self.seq_len} tokens (--seq-len)"
+        if self.pairs:
+            dropped = f"{self.dropped:,} were dropped as longer than {limit}"
+            return f"Of {total:,} {purpose} pairs, {dropped}."
+        return (
+            f"Of {total:,} {purpose} rows, {int(self.is_cut.sum()):,} were cut to {limit}, and "
+            f"{self.dropped:,} were dropped because the prompt alone fills them."
+        )
+
+    def warn_of_dropped_rows(self, purpose: str) -> None:
+        if self.dropped or self.is_cut.any():
+            log.warning("%s", self.describe_dropped_rows(purpose))
 
     def refine(self, keys: Keys) -> list[Keys]:
         if self.pairs:

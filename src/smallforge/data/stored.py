@@ -30,3 +30,8 @@ class Corpus:
     val: Stored
     fingerprint: str
     folder: Path | None = None
+    max_bytes: int | None = None
+    """The limit on how much was read."""
+
+    def side(self, name: str) -> Stored:
+        return self.train if name == "train" else self.val

@@ -1,6 +1,5 @@
 """Is this model sound?"""
 
-import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from smallforge.config.layering import validate
+from smallforge.config.request import validate
 from smallforge.config.settings import Settings
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.experiments.bench import (
@@ -28,7 +27,6 @@ from smallforge.experiments.drills import OneBatch, loop_on
 from smallforge.experiments.subject import Subject
 from smallforge.layers.cache import Cache
 from smallforge.models.language_model import LanguageModel
-from smallforge.models.own_class import OwnModel
 from smallforge.runs.tensors import load_into, read_tensors, weights_of, write_tensors
 from smallforge.system.console import log
 from smallforge.system.errors import SmallforgeError
@@ -254,10 +252,10 @@ def run_checks(subject: Subject) -> dict[str, Finding]:
 
 def refuse_leak(model: LanguageModel, settings: Settings, vocabulary: Vocabulary) -> None:
     """The quick check that a user's class gets before it is trained."""
-    if not isinstance(model, OwnModel) or settings.training.allow_leak:
+    if settings.training.allow_leak:
         return
     seq_len = settings.training.seq_len
-    subject = Subject(lambda: copy.deepcopy(model).cpu(), vocabulary, seq_len)
+    subject = Subject.of_module(model, settings, vocabulary)
     try:
         with torch.random.fork_rng([]):
             leak, _ = find_leak(subject, seq_len, quick=True)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,97 +10,102 @@ from typing import Any
 import torch
 import xxhash
 
-from smallforge.config.settings import Settings
-from smallforge.data.corpus import load_corpus
-from smallforge.data.examples import examples_of
-from smallforge.data.stored import Corpus
+from smallforge.config.paths import absolute
+from smallforge.config.plan import RunPlan
+from smallforge.config.request import Request, under
 from smallforge.experiments import statistics
 from smallforge.experiments.checks import causality
 from smallforge.experiments.entrants import Entrant, match_sizes, parse_entrant
+from smallforge.jobs import job
+from smallforge.jobs.hooks import Hooks
+from smallforge.jobs.result import Result, summarise
 from smallforge.models.footprint import BYTES_PER_PARAMETER
-from smallforge.models.registry import is_own
+from smallforge.models.language_model import LanguageModel
+from smallforge.planning import defaults, refusals
+from smallforge.planning.estimates import width_of
+from smallforge.planning.facts import Facts
+from smallforge.planning.planner import Planner, gather_facts
+from smallforge.planning.timing import measure_speed
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.system.console import duration, log, quietly
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json, write_json
 from smallforge.system.machine import Machine
-from smallforge.training import defaults, job
 from smallforge.training.callbacks import Diverged
-from smallforge.training.job import Hooks, Result
-from smallforge.training.objective import Objective
-from smallforge.training.running import summarise
-from smallforge.training.speed import measure_speed
 
 RESULTS = "comparison.json"
 _RATE_STEP = 2.5
 
 
 def compare(
-    labels: list[str], settings: Settings, seeds: int, rate_trials: int, trust_code: bool
+    labels: list[str], settings: Request, seeds: int, rate_trials: int, trust_code: bool
 ) -> dict[str, Any]:
     if len(labels) < 2 or seeds < 1 or rate_trials < 1:
         raise InputError("Name at least two models, and give --seeds and --lr-trials of 1 or more.")
-    job.make_absolute(settings)
+    settings = absolute(settings)
     request = {"models": labels, "seeds": seeds, "lr_trials": rate_trials}
-    request |= {
-        "settings": {k: v for k, v in settings.flat(given_only=True).items() if k != "output.dir"}
-    }
+    request |= {"settings": settings.without("output.dir").flat(given_only=True)}
     entrants = [parse_entrant(label, _shared(settings), trust_code) for label in labels]
-    if (size := settings.model.size) and not any(e.settings.model.size == size for e in entrants):
+    if (size := settings.model.size) and not any(e.request.model.size == size for e in entrants):
         raise InputError(f"No entrant has the size {size}. `smallforge models` lists the sizes.")
     for entrant in entrants:
-        defaults.check_task(entrant.settings)
+        refusals.refuse_before_reading(entrant.request, entrant.spec)
     machine = Machine.pick(settings.training.device, settings.training.precision)
-    corpus = load_corpus(
-        settings.data, enough=lambda source: defaults.enough_bytes(settings, source, machine)
-    )
-    request["data"] = corpus.fingerprint
+    first, facts = gather_facts(entrants[0].request, machine, CustomCode())
+    request["data"] = facts.corpus.fingerprint
     name = f"compare-{xxhash.xxh32_hexdigest(repr(request).encode())}"
     folder = RunFolder(settings.output.dir or Path("runs", name))
     _claim(folder, request)
     with folder.locked():
-        for entrant in entrants:
-            entrant.settings.data = settings.data
-            defaults.fill_shape(entrant.settings, corpus, None)
-            entrant.settings.training.seq_len = entrants[0].settings.training.seq_len
-        match_sizes(entrants, corpus.vocabulary)
-        results = [_examine(entrant, corpus, machine) for entrant in entrants]
-        sound = [
-            (e, r) for e, r in zip(entrants, results, strict=True) if r["verdict"] != "unsound"
-        ]
+        entrants = match_sizes([_alike(e, first, facts) for e in entrants], facts.corpus.vocabulary)
+        results = [_screen(entrant, facts) for entrant in entrants]
+        sound = [index for index, result in enumerate(results) if result["verdict"] != "unsound"]
+        plans, seconds = {}, 0.0
+        for index in sound:
+            plans[index], results[index]["memory_bytes"], each = _plan(
+                entrants[index], facts, machine
+            )
+            seconds += each
         runs = seeds + (rate_trials if rate_trials > 1 else 0)
-        seconds = runs * sum(result.pop("seconds_a_run") for _, result in sound)
         log.info(
             "%d runs in %s, about %s in all. The same command goes on after a break.",
             runs * len(sound),
             folder.path,
-            duration(seconds),
+            duration(runs * seconds),
         )
-        centre = _central_rate(entrants[0], corpus)
+        centre = _central_rate(entrants[0], facts)
         rates = [
             float(f"{centre * _RATE_STEP ** (n - (rate_trials - 1) / 2):.3g}")
             for n in range(rate_trials)
         ]
-        for index, (entrant, result) in enumerate(zip(entrants, results, strict=True)):
-            if result["verdict"] != "unsound":
-                result |= _contest(entrant, folder.path / f"entrant-{index + 1}", rates, seeds)
-        _judge([result for _, result in sound])
+        for index, plan in plans.items():
+            planned = replace(entrants[index], request=plan.settings)
+            results[index] |= _contest(planned, folder.path / f"entrant-{index + 1}", rates, seeds)
+        _judge([results[index] for index in sound])
         outcome = {"output_dir": str(folder.path), "results": results, **request}
         write_json(folder.path / RESULTS, outcome)
     return outcome
 
 
-def _shared(settings: Settings) -> Settings:
+def _shared(settings: Request) -> Request:
     """Nothing is left for a time budget to choose differently for each entrant."""
-    shared = settings.model_copy(deep=True)
-    shared.training.fill(
-        batch_size=shared.training.batch_size, precision=shared.training.precision, allow_leak=True
+    training = settings.training
+    return settings.add(
+        "default",
+        under("training", batch_size=training.batch_size, precision=training.precision)
+        | under("evaluation", every=0, max_tokens=None)
+        | {"training.allow_leak": True, "optimizer.hold_ratio": 0.0, "output.keep_last": 1},
     )
-    shared.optimizer.fill(hold_ratio=0.0)
-    shared.evaluation.fill(every=0, max_tokens=None)
-    shared.output.fill(keep_last=1)
-    return shared
+
+
+def _alike(entrant: Entrant, first: Request, facts: Facts) -> Entrant:
+    """With the first entrant's text and length of rows."""
+    same = {"data.max_bytes": first.data.max_bytes, "training.seq_len": first.training.seq_len}
+    draft = defaults.choose_lengths(
+        entrant.request.replace(same), replace(facts, spec=entrant.spec)
+    )
+    return replace(entrant, request=draft)
 
 
 def _claim(folder: RunFolder, request: dict[str, Any]) -> None:
@@ -114,54 +120,58 @@ def _claim(folder: RunFolder, request: dict[str, Any]) -> None:
         )
 
 
-def _examine(entrant: Entrant, corpus: Corpus, machine: Machine) -> dict[str, Any]:
-    subject, settings = entrant.subject(corpus.vocabulary), entrant.settings
-    result: dict[str, Any] = {
-        "model": entrant.label,
-        "mean": None,
-        "interval": None,
-        "verdict": "inconclusive",
-    }
-    result["parameters"] = entrant.parameters(corpus.vocabulary)
-    if (finding := causality(subject)).status == "fail":
+def _screen(entrant: Entrant, facts: Facts) -> dict[str, Any]:
+    vocabulary = facts.corpus.vocabulary
+    result = {"model": entrant.label, "mean": None, "interval": None, "verdict": "inconclusive"}
+    counted: dict[str, Any] = result | {"parameters": entrant.parameters(vocabulary)}
+    if (finding := causality(entrant.subject(vocabulary))).status == "fail":
         log.warning("%s is unsound, and is not trained. %s", entrant.label, finding.detail)
-        return result | {"verdict": "unsound", "detail": finding.detail}
-    model = subject.copy().to(machine.device).train()
-    train, val = (
-        examples_of(corpus, side, settings.data, settings.training.seq_len)
-        for side in ("train", "val")
-    )
-    speed = measure_speed(model, train, corpus.vocabulary, settings, machine, 60)
-    by_steps = (
-        defaults.expected_steps(settings, train, settings.training.grad_accum) * speed.step_seconds
-    )
-    seconds = min(
-        by_steps + speed.evaluation_seconds(val.tokens // 2),
-        60 * (settings.training.max_minutes or math.inf),
-    )
+        return counted | {"verdict": "unsound", "detail": finding.detail}
+    return counted
+
+
+def _plan(entrant: Entrant, facts: Facts, machine: Machine) -> tuple[RunPlan, int, float]:
+    """The plan that all its runs follow, and the memory and the seconds that one takes."""
+    facts = replace(facts, spec=entrant.spec)
+    # The shape is the one that was counted and checked, and is not for a time budget to choose.
+    shape = entrant.spec.spelled_out(entrant.request, facts.corpus.vocabulary.size)
+    draft = entrant.request.add("default", under("model", **shape))
+    refusals.refuse_mismatches(draft, facts)
+    plan, (model, _) = Planner(facts, machine).plan(draft)
+    if minutes := draft.training.max_minutes:
+        seconds = 60 * minutes
+    else:
+        speed = measure_speed(model, plan.settings, facts, machine, 60)
+        scoring = speed.evaluation_seconds(facts.examples(draft, "val").tokens // 2)
+        seconds = plan.estimates.steps * speed.step_seconds + scoring
+    return plan, _weigh(model.train(), plan.settings, facts, machine), seconds
+
+
+def _weigh(model: LanguageModel, settings: Request, facts: Facts, machine: Machine) -> int:
+    """The weights with their training state, and what a micro-batch keeps for its gradients."""
     kept: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
+    train = facts.examples(settings)
     batch = train.collate(train.step_keys(0, settings.training, 1)).to(machine.device)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), machine.autocast():
-        Objective(model, corpus.vocabulary.size, 0)(batch, None, False)
+        facts.task.objective(model, facts.corpus.vocabulary, settings)(batch, None, False)
     for weight in model.parameters():
         kept[weight.untyped_storage().data_ptr()] = weight.numel() * BYTES_PER_PARAMETER
-    return result | {"memory_bytes": sum(kept.values()), "seconds_a_run": seconds}
+    return sum(kept.values())
 
 
-def _central_rate(first: Entrant, corpus: Corpus) -> float:
-    settings = first.settings.model_copy(deep=True)
-    defaults.fill_optimizer(settings, first.subject(corpus.vocabulary).copy(), None)
-    return settings.optimizer.lr
+def _central_rate(first: Entrant, facts: Facts) -> float:
+    width = width_of(first.subject(facts.corpus.vocabulary).copy())
+    return defaults.choose_optimizer(first.request, first.spec, width).optimizer.lr
 
 
 def _contest(entrant: Entrant, folder: Path, rates: list[float], seeds: int) -> dict[str, Any]:
     """The rate is chosen on one half of the validation text, and the other half is reported."""
-    first_seed, tried = entrant.settings.training.seed, {}
+    first_seed, tried = entrant.request.training.seed, {}
     for rate in rates if len(rates) > 1 else ():
         run = _run(entrant, folder / f"lr-{rate}", rate, first_seed + seeds, "first_half")
         tried[rate] = run.val_loss if run and run.val_loss is not None else math.inf
@@ -188,12 +198,12 @@ def _contest(entrant: Entrant, folder: Path, rates: list[float], seeds: int) -> 
 
 
 def _run(entrant: Entrant, path: Path, rate: float, seed: int, part: Any) -> Result | None:
-    folder, settings = RunFolder(path), entrant.settings.model_copy(deep=True)
-    settings.optimizer.lr, settings.training.seed, settings.evaluation.part = rate, seed, part
-    settings.output.dir = str(path)
+    folder = RunFolder(path)
     if folder.final.is_file():
-        return summarise(folder, settings.training.seq_len, folder.read_record())
-    started, hooks = time.monotonic(), Hooks(CustomCode(code=is_own(settings.model.name)))
+        return summarise(folder)
+    own = {"optimizer.lr": rate, "training.seed": seed, "evaluation.part": part}
+    settings = entrant.request.replace(own | {"output.dir": str(path)}, "given")
+    started, hooks = time.monotonic(), Hooks(CustomCode(trusted=entrant.spec.runs_code))
     try:
         with quietly():
             result = job.resume(path, {}, hooks) if folder.holds_run else job.start(settings, hooks)

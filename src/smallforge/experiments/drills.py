@@ -8,6 +8,7 @@ from smallforge.data.order import Keys
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.machine import Machine
+from smallforge.tasks.text import Text
 from smallforge.training.acceleration import accelerate
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule, warmup_steps
@@ -23,7 +24,14 @@ def loop_on(
     steps = settings.training.max_steps or 1
     schedule = Schedule(warmup_steps(settings.optimizer, steps))
     loop = Loop(
-        model, Feed(examples, settings.training, 1), vocabulary, settings, machine, schedule, steps
+        model,
+        Text(),
+        Feed(examples, settings.training, 1),
+        vocabulary,
+        settings,
+        machine,
+        schedule,
+        steps,
     )
     accelerate(loop)
     return loop

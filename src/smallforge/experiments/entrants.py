@@ -1,17 +1,18 @@
 """The entrants of a comparison, brought to one size."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from smallforge.config.layering import parse_overrides
-from smallforge.config.settings import ModelSettings, Settings
+from smallforge.config.paths import absolute
+from smallforge.config.request import Request, under
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.experiments.subject import Subject, is_trained
-from smallforge.models import registry
-from smallforge.runs.assembly import build_plain
+from smallforge.models.parameter_groups import parameter_groups
+from smallforge.models.specs import TRANSFORMERS, ModelSpec, spec_of
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.system.errors import InputError
@@ -19,86 +20,81 @@ from smallforge.system.errors import InputError
 _NGRAMS = ("ngram_order", "ngram_rows", "ngram_dropout")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Entrant:
     label: str
-    settings: Settings
+    spec: ModelSpec
+    request: Request
     fixed: bool
     """Whether its size is not ours to choose."""
 
     def subject(self, vocabulary: Vocabulary) -> Subject:
-        seq_len = self.settings.training.seq_len
-        return Subject(lambda: build_plain(self.settings, vocabulary, {}), vocabulary, seq_len)
+        return Subject(self.spec, self.request, vocabulary, self.request.training.seq_len)
 
     def parameters(self, vocabulary: Vocabulary) -> int:
         """Without n-gram tables, whose size follows the width and which cost no arithmetic."""
-        with torch.device("cpu" if registry.is_own(self.settings.model.name) else "meta"):
+        with torch.device("cpu" if self.spec.runs_code else "meta"):
             model = self.subject(vocabulary).build()
-        return sum(w.numel() for name, w in model.named_parameters() if ".ngrams." not in name)
+        tables = parameter_groups(model.core, vocabulary.size).tables.values()
+        return sum(w.numel() for w in model.parameters()) - sum(w.numel() for w in tables)
 
 
-def parse_entrant(label: str, shared: Settings, trust_code: bool) -> Entrant:
+def parse_entrant(label: str, shared: Request, trust_code: bool) -> Entrant:
     """`NAME` or `NAME,key=value,...`. A run enters with its architecture, and is trained afresh."""
     name, *changes = label.split(",")
-    given: dict[str, Any] = {
-        k.removeprefix("model."): v
-        for k, v in parse_overrides(f"model.{c}" for c in changes).items()
-    }
-    common = shared.model.options
-    if set(given) & set(_NGRAMS):
+    given = parse_overrides(f"model.{change}" for change in changes)
+    common, values = shared.model.options, dict[str, Any](name=name)
+    if any(f"model.{key}" in given for key in _NGRAMS):
         raise InputError(
             f"{label}: n-grams go to all entrants or to none. Use --set model.ngram_order=N."
         )
-    if is_trained(name):
+    if trained := is_trained(name):
         folder = RunFolder(name)
-        if not folder.holds_run or folder.read_settings().model.name == registry.TRANSFORMERS:
+        if not folder.holds_run or folder.read_settings().model.name == TRANSFORMERS:
             raise InputError(
                 f"{name} cannot enter: compare trains built-in models and your own classes from "
                 "scratch."
             )
         earlier = trusted_settings(folder, folder.read_settings(), CustomCode(trust_code)).model
         values = {k: v for k, v in earlier.model_dump().items() if k not in (*_NGRAMS, "context")}
-        name, fixed = earlier.name, True
-    elif registry.is_own(name):
-        values, fixed = {"name": name}, True
-    else:
-        sizes = registry.architecture(name.lower()).sizes
-        values = {
-            "name": name.lower(),
-            "size": shared.model.size if shared.model.size in sizes else None,
-        }
-        fixed = bool({"size", "width"} & set(given))
-    if not registry.is_own(name):
-        values = {"ngram_order": 0} | values | common
+    request = absolute(shared.without("model.").replace(under("model", **values)))
+    spec = spec_of(request.model.name)
+    if "ngram_order" in spec.options:
+        request = request.replace(under("model", **{"ngram_order": 0} | common))
     elif common.get("ngram_order"):
         raise InputError(f"{label} cannot have n-grams, and they go to all entrants or to none.")
-    settings = shared.model_copy(deep=True)
-    settings.model = ModelSettings(**values | given)
-    return Entrant(label, settings, fixed)
+    if shared.model.size in spec.sizes and not trained:
+        request = request.replace({"model.size": shared.model.size})
+    fixed = trained or not spec.sizes or bool({"model.size", "model.width"} & set(given))
+    return Entrant(label, spec, request.replace(given), fixed)
 
 
-def match_sizes(entrants: list[Entrant], vocabulary: Vocabulary) -> None:
+def match_sizes(entrants: list[Entrant], vocabulary: Vocabulary) -> list[Entrant]:
     """Each gets the first one's depth and heads, and the width that comes nearest to its count."""
     first = entrants[0]
-    target, shape = first.parameters(vocabulary), {"layers": 2, "heads": 2}
-    if not registry.is_own(first.settings.model.name):
-        config = registry.configure(first.settings.model, vocabulary.size, 1)
-        shape = {"layers": config.layers, "heads": config.heads}
-    for entrant in entrants[1:]:
-        if not entrant.fixed and entrant.parameters(vocabulary) != target:
-            _fit_width(entrant, shape, target, vocabulary)
+    target, config = first.parameters(vocabulary), first.spec.shape(first.request)
+    shape = (
+        {"layers": config.layers, "heads": config.heads} if config else {"layers": 2, "heads": 2}
+    )
+    return [
+        entrant
+        if entrant.fixed or entrant.parameters(vocabulary) == target
+        else _fit_width(entrant, shape, target, vocabulary)
+        for entrant in entrants
+    ]
 
 
 def _fit_width(
     entrant: Entrant, shape: dict[str, int], target: int, vocabulary: Vocabulary
-) -> None:
-    model = entrant.settings.model
-    base: dict[str, Any] = {"name": model.name, "size": "tiny", **shape, **model.options}
-    widths = range(2 * base["heads"], 16384, 2 * base["heads"])
+) -> Entrant:
+    unsized = entrant.request.without("model.size").without("model.width")
+    step = 2 * unsized.model.options.get("heads", shape["heads"])
+    widths = range(step, 16384, step)
 
-    def count(width: int) -> int:
-        entrant.settings.model = ModelSettings.model_validate(base | {"width": width})
-        return entrant.parameters(vocabulary)
+    def at(width: int) -> Entrant:
+        options = under("model", **entrant.spec.resized(unsized, **shape, width=width))
+        return replace(entrant, request=unsized.replace({"model.size": None} | options))
 
-    above = bisect_left(widths, target, key=count)
-    count(min(widths[max(above - 1, 0) : above + 1], key=lambda width: abs(count(width) - target)))
+    above = bisect_left(widths, target, key=lambda width: at(width).parameters(vocabulary))
+    nearest = map(at, widths[max(above - 1, 0) : above + 1])
+    return min(nearest, key=lambda sized: abs(sized.parameters(vocabulary) - target))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from smallforge.config.request import Request, under
 from smallforge.config.settings import Settings
 from smallforge.data.corpus import load_corpus
 from smallforge.data.tokenizer import Ids, Tokenizer
@@ -20,10 +21,11 @@ from smallforge.experiments.drills import Recall, loop_on
 from smallforge.experiments.statistics import interval
 from smallforge.experiments.subject import Subject
 from smallforge.models.language_model import LanguageModel
+from smallforge.planning.defaults import choose_optimizer
+from smallforge.planning.estimates import width_of
 from smallforge.system.console import log, progress
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
-from smallforge.training import defaults
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 RECALL_VOCABULARY = 128
@@ -44,9 +46,9 @@ def _trained_model(subject: Subject, machine: Machine) -> LanguageModel:
 
 
 def _held_out_text(subject: Subject, settings: Settings) -> Ids:
-    own = subject.settings.data if subject.settings and not settings.data.dataset else None
-    settings.data.fill(dataset="python-docs")
-    corpus = load_corpus(own or settings.data, subject.vocabulary, whole=own is None)
+    own = subject.run_settings.data if subject.run_settings and not settings.data.dataset else None
+    given = settings.data.model_copy(update={"dataset": settings.data.dataset or "python-docs"})
+    corpus = load_corpus(own or given, subject.vocabulary, whole=own is None)
     if corpus.kind != "text":
         raise InputError("This probe needs running text. Name some with --dataset.")
     return corpus.val.ids
@@ -143,7 +145,7 @@ def needle(
 
 
 def recall(
-    subject: Subject, settings: Settings, machine: Machine, counts: list[int]
+    subject: Subject, settings: Request, machine: Machine, counts: list[int]
 ) -> dict[str, Any]:
     """Trains the architecture afresh, and gives its accuracy on new rows by number of pairs."""
     if not counts or not all(0 < count <= RECALL_VOCABULARY // 2 for count in counts):
@@ -160,8 +162,8 @@ def recall(
     if model.translates:
         raise InputError("The probes are for language models, and this is a translator.")
     vocabulary = Vocabulary(Tokenizer.of_ids(subject.vocabulary.size))
-    settings.training.fill(max_steps=600, batch_size=32)
-    defaults.fill_optimizer(settings, model, None)
+    settings = settings.add("default", under("training", max_steps=600, batch_size=32))
+    settings = choose_optimizer(settings, subject.spec, width_of(model))
     loop = loop_on(Recall(size, counts), model, vocabulary, settings, machine)
     with progress("Training") as update:
         while not loop.done:

@@ -10,11 +10,12 @@ from optuna.distributions import (
     IntDistribution,
 )
 
-from smallforge.config.layering import flatten, validate
+from smallforge.config.layering import flatten
+from smallforge.config.request import validate
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import read_yaml
+from smallforge.models.specs import spec_of
 from smallforge.system.errors import InputError
-from smallforge.training.defaults import is_built_in
 
 Space = dict[str, BaseDistribution]
 _FORMS = "a list of choices, or low and high with log or step"
@@ -32,7 +33,7 @@ def default_space(settings: Settings) -> Space:
         space["lora.rank"] = CategoricalDistribution([4, 8, 16, 32])
     else:
         space["optimizer.weight_decay"] = FloatDistribution(0.003, 1.0, log=True)
-    if is_built_in(settings):
+    if "dropout" in spec_of(settings.model.name).options:
         space["model.dropout"] = CategoricalDistribution([0.0, 0.1, 0.2])
     given = settings.flat(given_only=True)
     return {key: value for key, value in space.items() if key not in given} or space

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import optuna
 from filelock import FileLock, Timeout
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from smallforge.config.layering import validate
-from smallforge.config.settings import Settings
+from smallforge.config.paths import absolute
+from smallforge.config.request import Flat, Request, validate
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.experiments.checks import refuse_leak
 from smallforge.experiments.search_space import Space
+from smallforge.jobs import dry_runs, job
+from smallforge.jobs.hooks import Hooks
 from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
@@ -21,8 +24,6 @@ from smallforge.runs.log import read_rows
 from smallforge.system.console import log, quietly
 from smallforge.system.errors import InputError, Interrupted, SmallforgeError, UnfitModel
 from smallforge.system.files import write_json, write_text
-from smallforge.training import job
-from smallforge.training.job import Hooks
 
 RESULTS = "study.json"
 _MARKER = "study.started"
@@ -30,11 +31,11 @@ _MARKER = "study.started"
 
 class Tuning:
     def __init__(
-        self, settings: Settings, space: Space, storage: str | None, name: str, trust_code: bool
+        self, settings: Request, space: Space, storage: str | None, name: str, trust_code: bool
     ) -> None:
-        job.make_absolute(settings)
+        settings = absolute(settings)
         self.space, self.metric, self.trust_code = space, settings.evaluation.metric, trust_code
-        self.given = {k: v for k, v in settings.flat(given_only=True).items() if k != "output.dir"}
+        self.given = settings.without("output.dir").flat(given_only=True)
         self.folder = Path(settings.output.dir or Path("runs", name)).expanduser().absolute()
         if not (self.folder / _MARKER).exists():
             RunFolder(self.folder).refuse_occupied()
@@ -124,10 +125,9 @@ class Tuning:
                 if folder.holds_run:
                     job.resume(folder.path, {}, hooks)
                 else:
-                    job.start(
-                        validate(self.given | trial.params | {"output.dir": str(folder.path)}),
-                        hooks,
-                    )
+                    asked = self.given | trial.params | {"output.dir": str(folder.path)}
+                    request = validate(asked).add("budget", self._shape(asked, hooks))
+                    job.start(request, replace(hooks, started=time.monotonic()))
             scores = [
                 s
                 for row in read_rows(folder.log_file)
@@ -158,13 +158,24 @@ class Tuning:
             "" if value is None else f", {value:.4f}",
         )
 
+    def _shape(self, asked: Flat, hooks: Hooks) -> Flat:
+        """What a time budget chooses for the model and its batches. It is planned once, so that
+        trials differ by what is searched and not by the noise of timing."""
+        if "planned" not in self.study.user_attrs and asked.get("training.max_minutes"):
+            chosen = dry_runs.plan(validate(asked), hooks).settings.values_from("budget")
+            shape = {k: v for k, v in chosen.items() if k.startswith(("model.", "training."))}
+            self.study.set_user_attr("planned", shape)
+        return self.study.user_attrs.get("planned", {})
+
     def _sum_up(self) -> dict[str, Any]:
         if not self.study.get_trials(states=(TrialState.COMPLETE,)):
             raise SmallforgeError(
                 f"No trial finished. See the warnings above, and the logs in {self.folder}."
             )
         best, config = self.study.best_trial, self.folder / "best.yaml"
-        write_text(config, dump_yaml(self.given | best.params))
+        write_text(
+            config, dump_yaml(self.study.user_attrs.get("planned", {}) | self.given | best.params)
+        )
         ran = self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED))
         whole = max(trial.user_attrs["steps"] for trial in ran)
         outcome = {

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from smallforge.config.settings import ModelSettings
 from smallforge.layers.cross_entropy import chunk_rows
@@ -38,6 +39,14 @@ def activation_bytes(config: ModelConfig, tokens: int, *, checkpointing: bool = 
     per_unit = blocks + _FLOATS_PER_UNIT if checkpointing else blocks * _FLOATS_PER_UNIT
     logits = 2 * min(tokens, chunk_rows(config.vocab_size, torch.device("cpu"))) * config.vocab_size
     return 4 * (tokens * config.width * per_unit + logits)
+
+
+def guessed_activation_bytes(model: nn.Module, tokens: int, vocab_size: int) -> int:
+    """For a model of unknown shape, from what goes into and out of its hidden matrices."""
+    shapes = (getattr(getattr(w, "quant_state", w), "shape", ()) for w in model.parameters())
+    units = sum(sum(shape) for shape in shapes if len(shape) == 2 and max(shape) < vocab_size)
+    logits = 2 * min(tokens, chunk_rows(vocab_size, torch.device("cpu"))) * vocab_size
+    return 4 * (tokens * units + logits)
 
 
 def catalogue(vocab_size: int) -> list[dict[str, Any]]:

@@ -68,6 +68,19 @@ class Features:
     """The last hidden states, where `states` are already logits."""
 
 
+@dataclass
+class ParameterGroups:
+    """A model's trainable parameters by name, under the rule that updates them."""
+
+    matrices: dict[str, nn.Parameter]
+    """The weights of hidden linear layers."""
+    decayed: dict[str, nn.Parameter]
+    """Embeddings, heads and other weights with more than one dimension."""
+    undecayed: dict[str, nn.Parameter]
+    """Norms, gains, biases and adapters."""
+    tables: dict[str, nn.Parameter]
+
+
 class Output(NamedTuple):
     logits: Tensor
 
@@ -85,6 +98,8 @@ class LanguageModel(nn.Module):
     translates: bool = False
     recurrent: bool = False
     """Whether the cache has a constant size, so that training can carry it along a text."""
+    uniform: bool = False
+    """Whether it is a stack of blocks that all take part in every step."""
 
     def features(
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
@@ -114,6 +129,7 @@ class Decoder(LanguageModel):
     Config: ClassVar[type[ModelConfig]]
     sizes: ClassVar[Sizes]
     default_size: ClassVar[str] = "mini"
+    uniform = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -129,6 +145,20 @@ class Decoder(LanguageModel):
         self.head = projection(config.width, config.vocab_size, zero=True)
         if config.tie_embeddings:
             self.head.weight = self.embedding.tokens.weight
+
+    def parameter_groups(self) -> ParameterGroups:
+        groups = ParameterGroups({}, {}, {}, {})
+        for name, weight in self.named_parameters():
+            layer, group = self.get_submodule(name.rpartition(".")[0]), groups.undecayed
+            if layer is self.embedding.ngrams:
+                group = groups.tables
+            elif layer is self.head or isinstance(layer, nn.Embedding):
+                group = groups.decayed
+            elif isinstance(layer, nn.Linear) and weight.ndim == 2 and 1 not in weight.shape:
+                group = groups.matrices
+            if weight.requires_grad:
+                group[name] = weight
+        return groups
 
 
 def final_gain(norm: nn.RMSNorm | nn.LayerNorm, config: ModelConfig) -> nn.Module:

@@ -118,7 +118,10 @@ def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
 
 
 def _train_rows(layers: list[nn.Embedding | nn.Linear], tokens: range) -> None:
-    """A trained offset on a few rows of frozen, possibly tied, embeddings and heads."""
+    """A trained offset on a few rows of frozen, possibly tied, embeddings and heads.
+
+    peft's `trainable_token_indices` copies the whole matrix, and takes its gradient, on every call.
+    """
     offsets: dict[int, nn.Parameter] = {}
     for layer in layers:
         start = layer.weight.new_zeros(len(tokens), layer.weight.shape[1])

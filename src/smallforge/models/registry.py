@@ -1,14 +1,13 @@
 """The architectures by name, and how settings become one of them."""
 
 import importlib
-from dataclasses import asdict, fields
+from dataclasses import fields
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from smallforge.config.settings import ModelSettings
-from smallforge.models.language_model import Decoder, LanguageModel, ModelConfig
-from smallforge.models.own_class import OwnModel, construct
+from smallforge.models.language_model import Decoder, ModelConfig
 from smallforge.system.errors import InputError, UnfitModel, suggestion
 
 ARCHITECTURES = {
@@ -20,13 +19,7 @@ ARCHITECTURES = {
     "translator": "Translator",
 }
 """The class in the module of each name."""
-TRANSFORMERS = "transformers"
-"""The name under which a run records a model of that library."""
 FROM_DATA = ("vocab_size", "pad_id")
-
-
-def is_own(name: str) -> bool:
-    return ":" in name
 
 
 def architecture(name: str) -> type[Decoder]:
@@ -74,19 +67,6 @@ def configure(
         raise UnfitModel(f"{'.'.join(['model', *map(str, first['loc'])])}: {problem}.") from None
 
 
-def pin(settings: ModelSettings, config: ModelConfig) -> None:
-    """Write out every value, so that a run does not depend on later sizes and defaults."""
-    for key, value in asdict(config).items():
-        if key not in FROM_DATA:
-            setattr(settings, key, value)
-
-
-def build(
-    settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None
-) -> LanguageModel:
-    """A model with fresh weights. `pad_id` is given for sentence pairs."""
-    if not is_own(settings.name):
-        return architecture(settings.name)(configure(settings, vocab_size, seq_len, pad_id or 0))
-    given = {"vocab_size": vocab_size} | ({} if pad_id is None else {"pad_id": pad_id})
-    module = construct(settings.name, settings.options | given)
-    return OwnModel(module, vocab_size, seq_len, translates=pad_id is not None)
+def build(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None) -> Decoder:
+    """With fresh weights. `pad_id` is for translators."""
+    return architecture(settings.name)(configure(settings, vocab_size, seq_len, pad_id or 0))

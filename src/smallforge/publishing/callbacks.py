@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from smallforge.config.settings import Settings
+from smallforge.jobs.hooks import MakeCallbacks
 from smallforge.runs.folder import RunFolder
-from smallforge.training.job import MakeCallbacks
 
 if TYPE_CHECKING:
     from smallforge.training.loop import Callback, Loop

@@ -6,6 +6,7 @@ import re
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
+from smallforge.tasks.registry import task_named
 
 _SCORES = {
     "val_loss": "loss (nats a token)",
@@ -31,11 +32,11 @@ def model_card(folder: RunFolder) -> str:
         for key, name in _SCORES.items()
         if best.get(key) is not None
     )
-    task = "translation" if record["kind"] == "pairs" else "text-generation"
+    task = task_named(record.kind).pipeline_tag
     return (
         f"---\npipeline_tag: {task}\ntags:\n- smallforge\n---\n\n"
         f"# A model trained with smallforge\n\n"
-        f"It has {record['parameters']:,} parameters. The best weights are those of step "
+        f"It has {record.parameters:,} parameters. The best weights are those of step "
         f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} tokens.\n\n"
         f"| on the validation data | score |\n| --- | --- |\n{scores}\n"
         f"## Settings\n\n{fence}yaml\n{listing}{fence}\n"

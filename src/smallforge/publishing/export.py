@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict
+from functools import singledispatch
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,10 @@ from tokenizers import processors
 from smallforge.data.chat_format import ChatFormat
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.beam import barred_tokens
-from smallforge.models.language_model import Decoder
 from smallforge.models.lora import merged_weights, vocabulary_layers
-from smallforge.models.pretrained import Pretrained
+from smallforge.models.specs import BuiltIn, ModelSpec, Transformers
 from smallforge.publishing.card import model_card
 from smallforge.runs.assembly import Loaded
-from smallforge.runs.custom_code import CustomCode
 from smallforge.system.errors import InputError
 from smallforge.system.files import write_json
 
@@ -26,19 +25,23 @@ _RELATIVE_IMPORT = re.compile(r"^from \.(?:\.(\w+)\.)?(\w+) import", re.MULTILIN
 
 def write_export(run: Loaded, folder: Path, *, adapter: bool) -> None:
     folder.mkdir()
-    if not isinstance(run.model, Decoder | Pretrained):
-        raise InputError(f"Your own class needs no export: {run.folder.best} is its state_dict.")
-    if adapter:
-        _write_adapter(run, folder)
-    elif isinstance(model := run.merged(CustomCode()).model, Decoder):
-        _write_built_in(run, model, folder)
-    elif isinstance(model, Pretrained):
-        model.module.generation_config.update(**_generation(run))
-        model.module.save_pretrained(folder)
+    _write_adapter(run, folder) if adapter else _write_model(run.spec, run, folder)
     _write_tokenizer(run.vocabulary.tokenizer, folder, run.model.translates)
     if run.vocabulary.target:
         _write_tokenizer(run.vocabulary.target, folder / "target", True)
     (folder / "README.md").write_text(model_card(run.folder), encoding="utf-8")
+
+
+@singledispatch
+def _write_model(spec: ModelSpec, run: Loaded, folder: Path) -> None:
+    raise InputError(f"Your own class needs no export: {run.folder.best} is its state_dict.")
+
+
+@_write_model.register
+def _write_stock(spec: Transformers, run: Loaded, folder: Path) -> None:
+    module: Any = run.merged().model.core
+    module.generation_config.update(**_generation(run))
+    module.save_pretrained(folder)
 
 
 def _generation(run: Loaded) -> dict[str, Any]:
@@ -57,7 +60,9 @@ def _generation(run: Loaded) -> dict[str, Any]:
     return found
 
 
-def _write_built_in(run: Loaded, model: Decoder, folder: Path) -> None:
+@_write_model.register
+def _write_built_in(spec: BuiltIn, run: Loaded, folder: Path) -> None:
+    model: Any = run.merged().model
     task = "Seq2SeqLM" if model.translates else "CausalLM"
     generation = _generation(run) | {"use_cache": False}
     config = {
@@ -95,13 +100,13 @@ def _write_module(name: str, package: str, source: str, folder: Path) -> None:
 
 
 def _write_adapter(run: Loaded, folder: Path) -> None:
-    if "base_checksum" not in run.record:
+    if not run.record.base_checksum:
         raise InputError("--adapter is for a LoRA run on a transformers model. Leave it out.")
     core: Any = run.model.core
     weights = {
         name.replace(".default", ""): t for name, t in core.state_dict().items() if "lora_" in name
     }
-    if run.record["fresh"] or run.record["first_new_token"] < run.vocabulary.size:
+    if run.record.fresh or run.record.first_new_token != run.vocabulary.size:
         merged = merged_weights(core)
         weights |= {
             f"{name}.weight": merged[f"{name}.weight"].clone()

@@ -97,14 +97,14 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[Row]]) -> Table:
             for key in ("val_loss", "val_bpb")
         )
         name, speed = (
-            run.read_settings().model.name.rpartition(":")[2],
+            run.read_settings().model.label,
             log[-1]["tokens"] / log[-1]["train_seconds"],
         )
         rows.append(
             [
                 str(run.path),
                 name,
-                f"{run.read_record()['parameters']:,}",
+                f"{run.read_record().parameters:,}",
                 f"{log[-1]['step']:,}",
                 *scores,
                 f"{speed:,.0f}",
@@ -154,7 +154,7 @@ def _reach(loaded: Loaded) -> list[Figure]:
 
 def _sample(loaded: Loaded) -> str:
     tokenizer, sampling = loaded.vocabulary.tokenizer, Sampling(max_new_tokens=200, seed=0)
-    if loaded.record["kind"] == "conversations":
+    if loaded.record.kind == "conversations":
         question = "".join(
             c
             for c in "What is a good way to learn?"

@@ -1,22 +1,20 @@
 """From a run's settings and record to its model, and from that model to what is stored of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import nn
 
 from smallforge.config.settings import Settings
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.models import registry
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import add_adapters, merged_weights
-from smallforge.models.own_class import OwnModel
-from smallforge.models.pretrained import from_description, load_pretrained
+from smallforge.models.pretrained import load_pretrained
+from smallforge.models.specs import ModelSpec, spec_of
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import WEIGHTS, RunFolder
+from smallforge.runs.record import Origin, RunRecord
 from smallforge.runs.tensors import Damaged, Tensors, checksum, load_into, read_tensors, weights_of
 from smallforge.system.errors import InputError
 
@@ -30,63 +28,49 @@ def stored_tensors(model: LanguageModel, settings: Settings) -> Tensors:
     return {name: t for name, t in tensors.items() if t.requires_grad or name in buffers}
 
 
-def build_plain(
-    settings: Settings,
-    vocabulary: Vocabulary,
-    record: dict[str, Any],
-    module: nn.Module | None = None,
-) -> LanguageModel:
-    """The architecture with fresh weights, or `module` as it is."""
-    seq_len, translates = settings.training.seq_len, settings.data.source_lang is not None
-    if module is not None:
-        if isinstance(module, LanguageModel):
-            return module
-        return OwnModel(module, vocabulary.size, seq_len, translates=translates)
-    if settings.model.name == registry.TRANSFORMERS:
-        return from_description(record["transformers"], settings.model.options.get("dropout", 0.0))
-    pad_id = vocabulary.pad_id if translates else None
-    return registry.build(settings.model, vocabulary.size, seq_len, pad_id)
+def spec_of_run(
+    folder: RunFolder, settings: Settings, record: RunRecord, code: CustomCode
+) -> ModelSpec:
+    name = trusted_settings(folder, settings, code).model.name
+    return spec_of(name, code.module, record.transformers)
 
 
 def assemble(
     folder: RunFolder,
     settings: Settings,
+    spec: ModelSpec,
     vocabulary: Vocabulary,
-    record: dict[str, Any],
+    origin: Origin,
     device: torch.device,
-    trust: CustomCode,
 ) -> LanguageModel:
     """The run's model, ready for `stored_tensors` to be loaded into it."""
-    settings = trusted_settings(folder, settings, trust)
     if not settings.lora.enabled:
-        return build_plain(settings, vocabulary, record, trust.module).to(device)
+        return spec.build(settings, vocabulary).to(device)
     model: LanguageModel
-    if "base_checksum" in record:
-        assert settings.base.path
-        model = pretrained = load_pretrained(settings.base.path, settings.model.options["dropout"])
-        if checksum(weights_of(model.core)) != record["base_checksum"]:
+    if origin.base_checksum:
+        dropout = settings.model.options.get("dropout", 0.0)
+        model = pretrained = load_pretrained(settings.base.path or "", dropout)
+        if checksum(weights_of(model.core)) != origin.base_checksum:
             raise InputError(
                 f"{settings.base.path} has changed since {folder.path} was trained on top of it. "
                 "Set base.path in its settings.yaml to a copy of the earlier weights."
             )
         pretrained.grow_vocabulary(vocabulary.size)
     else:
-        model = build_plain(settings, vocabulary, record, trust.module)
+        model = spec.build(settings, vocabulary)
         load_into(weights_of(model.core), read_tensors(folder.base)[0], folder.base)
-    return adapt(model, settings, vocabulary, record, device)
+    return adapt(model, settings, vocabulary, origin, device)
 
 
 def adapt(
     model: LanguageModel,
     settings: Settings,
     vocabulary: Vocabulary,
-    record: dict[str, Any],
+    origin: Origin,
     device: torch.device,
 ) -> LanguageModel:
-    new_tokens = range(record.get("first_new_token", vocabulary.size), vocabulary.size)
-    add_adapters(
-        model.core, settings.lora, vocabulary.size, device, record.get("fresh", ()), new_tokens
-    )
+    new_tokens = range(origin.first_new_token or vocabulary.size, vocabulary.size)
+    add_adapters(model.core, settings.lora, vocabulary.size, device, origin.fresh, new_tokens)
     return model.to(device)
 
 
@@ -94,23 +78,24 @@ def adapt(
 class Loaded:
     folder: RunFolder
     settings: Settings
-    record: dict[str, Any]
+    record: RunRecord
     vocabulary: Vocabulary
+    spec: ModelSpec
     model: LanguageModel
 
-    def merged(self, trust: CustomCode) -> "Loaded":
+    def merged(self) -> "Loaded":
         """The same model with its adapters folded in."""
         if not self.settings.lora.enabled:
             return self
         lora = self.settings.lora.model_copy(update={"enabled": False, "quantize": False})
         settings = self.settings.model_copy(update={"lora": lora})
         plain = assemble(
-            self.folder, settings, self.vocabulary, self.record, torch.device("cpu"), trust
+            self.folder, settings, self.spec, self.vocabulary, self.record, torch.device("cpu")
         )
         own, merged = weights_of(plain.core), merged_weights(self.model.core)
         load_into(own, {name: merged[name] for name in own}, "The merged model")
         plain.to(next(self.model.parameters()).device)
-        return Loaded(self.folder, settings, self.record, self.vocabulary, plain.eval())
+        return replace(self, settings=settings, model=plain.eval())
 
 
 def find_weights(path: Path) -> tuple[Path, Path | None]:
@@ -123,7 +108,7 @@ def find_weights(path: Path) -> tuple[Path, Path | None]:
     return path, None
 
 
-def open_run(path: Path, device: torch.device, trust: CustomCode) -> Loaded:
+def open_run(path: Path, device: torch.device, code: CustomCode) -> Loaded:
     """A run's best weights, or those of the folder inside it that `path` names."""
     root, chosen = find_weights(path)
     folder = RunFolder.existing(root)
@@ -132,9 +117,9 @@ def open_run(path: Path, device: torch.device, trust: CustomCode) -> Loaded:
     found = [file for file in candidates if file.is_file()]
     if not (file := chosen or next(iter(found), None)):
         raise InputError(f"{folder.path} has saved no weights yet. Run: {folder.resume_command}")
-    vocabulary = Vocabulary.load(folder.path)
+    vocabulary, spec = Vocabulary.load(folder.path), spec_of_run(folder, settings, record, code)
     with torch.random.fork_rng([]):
-        model = assemble(folder, settings, vocabulary, record, device, trust)
+        model = assemble(folder, settings, spec, vocabulary, record, device)
     try:
         weights, _ = read_tensors(file)
     except Damaged as error:
@@ -143,4 +128,4 @@ def open_run(path: Path, device: torch.device, trust: CustomCode) -> Loaded:
             f"{error} Restore it from a copy{others and f', or open {others}'}."
         ) from None
     load_into(stored_tensors(model, settings), weights, file)
-    return Loaded(folder, settings, record, vocabulary, model.eval())
+    return Loaded(folder, settings, record, vocabulary, spec, model.eval())

@@ -1,4 +1,7 @@
-"""Checkpoints: whole or absent, and the older ones go only once the newer is on disk."""
+"""Checkpoints: whole or absent, and the older ones go only once the newer is on disk.
+
+`torch.distributed.checkpoint` cannot serve for shards: reading one unpickles its metadata.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,7 +13,7 @@ import torch
 from torch import Tensor
 
 from smallforge.runs.folder import WEIGHTS, RunFolder
-from smallforge.runs.tensors import Damaged, Tensors, read_tensors, write_tensors
+from smallforge.runs.tensors import Damaged, Tensors, read_note, read_tensors, write_tensors
 from smallforge.system.console import log
 from smallforge.system.files import PARTIAL, flush, remove, replacing
 from smallforge.system.machine import Machine
@@ -113,3 +116,8 @@ def load_newest(folder: RunFolder) -> Checkpoint | None:
 def save_weights(path: Path, weights: Tensors, note: Any = None) -> None:
     with replacing(path) as partial:
         write_tensors(partial, weights, note)
+
+
+def best_note(folder: RunFolder) -> dict[str, Any]:
+    """The step and the scores of the best weights, or nothing if there are none."""
+    return read_note(folder.best) or {}

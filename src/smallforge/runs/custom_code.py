@@ -20,21 +20,21 @@ READY_MODULE = "ready-made:"
 class CustomCode:
     """What the caller allows or supplies, for a run whose model is not built in."""
 
-    code: bool = False
+    trusted: bool = False
     module: "nn.Module | None" = None
 
 
-def trusted_settings(folder: RunFolder, settings: Settings, trust: CustomCode) -> Settings:
+def trusted_settings(folder: RunFolder, settings: Settings, code: CustomCode) -> Settings:
     """`settings`, with a user's class pointed at the run's own copy of its file."""
     name = settings.model.name
-    if ":" not in name or trust.module is not None:
+    if ":" not in name or code.module is not None:
         return settings
     if name.startswith(READY_MODULE):
         raise InputError(
             f"{folder.path} trained a ready-made {name.removeprefix(READY_MODULE)}. "
             "Open it from Python, and pass a new one as model=."
         )
-    if not trust.code:
+    if not code.trusted:
         raise InputError(
             f"Opening {folder.path} would run the Python code that it names ({name}). "
             "If you trust that code, pass --trust-code."

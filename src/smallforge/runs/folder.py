@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
-from smallforge.config.layering import flatten, validate
+from smallforge.config.layering import flatten
+from smallforge.config.request import Request, validate
 from smallforge.config.settings import Settings
 from smallforge.config.yaml_files import dump_yaml, read_yaml
+from smallforge.runs.record import FORMAT, RunRecord
 from smallforge.system.errors import InputError
 from smallforge.system.files import PARTIAL, read_json, remove, write_json, write_text
 
-FORMAT = 1
 WEIGHTS = "model.safetensors"
 _LOCK = "run.lock"
 
@@ -115,7 +117,7 @@ class RunFolder:
     def write_settings(self, settings: Settings, *, given_only: bool = False) -> None:
         write_text(self.settings_file, dump_yaml(settings.flat(given_only=given_only)))
 
-    def read_settings(self, overrides: dict[str, Any] | None = None) -> Settings:
+    def read_settings(self, overrides: dict[str, Any] | None = None) -> Request:
         if begun := self.record_file.is_file():
             self.read_record()  # a later format may have settings that this version lacks
         stored = flatten(read_yaml(self.settings_file), str(self.settings_file))
@@ -123,10 +125,10 @@ class RunFolder:
             stored.setdefault("data.reader_version", 1)
         return validate(stored | (overrides or {}))
 
-    def write_record(self, record: dict[str, Any]) -> None:
-        write_json(self.record_file, {"format": FORMAT, **record})
+    def write_record(self, record: RunRecord) -> None:
+        write_json(self.record_file, record.as_dict() | {"format": FORMAT})
 
-    def read_record(self) -> dict[str, Any]:
+    def read_record(self) -> RunRecord:
         if not self.record_file.is_file():
             raise InputError(f"{self.path} has not begun to train. Run: {self.resume_command}")
         record = read_json(self.record_file)
@@ -137,4 +139,11 @@ class RunFolder:
                 f"{self.path} has format {record['format']}, and this smallforge reads up to "
                 f"{FORMAT}. Upgrade smallforge."
             )
-        return record
+        try:
+            return RunRecord.model_validate(record)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"{self.record_file} is damaged: {first['loc'][0]}: {first['msg']}. "
+                "Restore it from a copy."
+            ) from None

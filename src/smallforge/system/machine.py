@@ -30,6 +30,13 @@ class Machine:
         machine.set_precision(precision)
         return machine
 
+    @classmethod
+    def for_training(cls, device: str, precision: str) -> "Machine":
+        limit_threads()
+        machine = cls.pick(device, precision)
+        machine.join()
+        return machine
+
     def set_precision(self, precision: str) -> None:
         if precision == "auto" and self.device.type == "cuda":
             precision = "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"

@@ -22,6 +22,7 @@ MOVED = {
     "models.base": "models.language_model",
     "publishing.hub": "publishing.uploads",
     "publishing.tables": "publishing.summaries",
+    "training.job": "jobs.job",
 }
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from smallforge.data.batches import Examples
-from smallforge.evaluation.loss import evaluate
 from smallforge.evaluation.scoring import bits_per_byte, perplexity
-from smallforge.runs.checkpoints import list_checkpoints
+from smallforge.runs.checkpoints import best_note, list_checkpoints
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.log import Row, append_row, history_of
 from smallforge.system.console import Update, duration, log
 from smallforge.system.errors import SmallforgeError
+from smallforge.tasks.task import Validation, loss_scores
 from smallforge.training.loop import Callback, Loop
-from smallforge.training.saving import best_note, keep_weights
+from smallforge.training.saving import keep_weights
 
 
 class Clock(Callback):
@@ -71,23 +71,13 @@ class Evaluation(Callback):
             loop.done or loop.every(settings.every) or (settings.each_epoch and loop.epoch_ended)
         ):
             return
-        scores = self._score(loop, self.val, settings.max_tokens)
-        loop.row |= {k if k in ("C", "H", "R") else f"val_{k}": v for k, v in scores.items()}
-        if settings.metric != "loss":
-            from smallforge.evaluation.translation import validation_scores
-
-            loop.row |= validation_scores(
-                loop.model, self.val, loop.vocabulary, loop.settings, loop.machine
-            )
+        val = Validation(loop.model, self.val, loop.vocabulary, loop.settings, loop.machine)
+        loop.row |= loop.task.scores(val)
         if settings.train_loss:
             tokens = min(self.val.tokens, settings.max_tokens or self.val.tokens)
-            loop.row["train_loss"] = self._score(loop, loop.feed.examples, tokens)["loss"]
+            seen = val._replace(examples=loop.feed.examples)
+            loop.row["train_loss"] = loss_scores(seen, tokens)["loss"]
         self._keep_best(loop)
-
-    def _score(self, loop: Loop, examples: Examples, max_tokens: int | None) -> dict[str, Any]:
-        settings = loop.settings.evaluation
-        batches = examples.evaluation_batches(settings.batch_size or 1, max_tokens, settings.part)
-        return evaluate(loop.model, examples, batches, loop.vocabulary, loop.machine)
 
     def _keep_best(self, loop: Loop) -> None:
         state, metric = loop.state, loop.settings.evaluation.metric

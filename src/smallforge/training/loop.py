@@ -17,10 +17,12 @@ from smallforge.layers.cache import Cache
 from smallforge.models.language_model import LanguageModel
 from smallforge.runs.log import Row
 from smallforge.system.machine import Machine
-from smallforge.training.objective import Objective
+from smallforge.tasks.task import Task
 from smallforge.training.optimizer import Optimizer
 from smallforge.training.schedule import Schedule, step_limit
 
+# `torch.amp.GradScaler` cannot serve: it needs a `torch.optim.Optimizer`, and keeps to itself
+# whether a step was skipped, which the log and the streak of bad steps have to know.
 _STEPS_TO_DOUBLE_LOSS_SCALE = 1000
 
 
@@ -58,6 +60,7 @@ class Loop:
     def __init__(
         self,
         model: LanguageModel,
+        task: Task,
         feed: Feed,
         vocabulary: Vocabulary,
         settings: Settings,
@@ -67,10 +70,8 @@ class Loop:
     ) -> None:
         self.model, self.feed, self.vocabulary = model.train(), feed, vocabulary
         self.settings, self.machine, self.schedule = settings, machine, schedule
-        self.expected_steps = expected_steps
-        self.objective: nn.Module = Objective(
-            model, vocabulary.size, settings.training.label_smoothing
-        )
+        self.task, self.expected_steps = task, expected_steps
+        self.objective: nn.Module = task.objective(model, vocabulary, settings)
         muon_dtype = torch.bfloat16 if machine.dtype == torch.bfloat16 else torch.float32
         self.optimizer = Optimizer(model.core, settings.optimizer, vocabulary.size, muon_dtype)
         self.state = State(loss_scale=2.0**14 if machine.dtype == torch.float16 else 1.0)
@@ -97,6 +98,19 @@ class Loop:
 
     def every(self, steps: int) -> bool:
         return steps > 0 and self.state.step % steps == 0
+
+    def change_length(self, steps: int, seconds: float | None, reached: float) -> None:
+        """Go on toward the limits that the settings have now, whatever ended the run before.
+
+        `reached` is the progress under the earlier ones.
+        """
+        state = self.state
+        state.time_used = state.train_seconds / seconds if seconds else 0.0
+        state.stopped_early, state.evaluations_since_best = False, 0
+        self.expected_steps = steps
+        if state.step and not self.done:
+            passes = steps / self.feed.steps_per_epoch
+            self.schedule.change_length(state.step, steps, reached, self.progress, passes)
 
     def run(self, callbacks: Sequence[Callback]) -> None:
         try:
@@ -155,7 +169,7 @@ class Loop:
         if not (settings.ngram_restart and self.optimizer.groups.tables):
             return factor, factor
         steps = state.step / progress if progress > 0.02 else self.expected_steps
-        if self.schedule.begins_stretch(progress, steps / self.feed.steps_per_epoch):
+        if self.schedule.resets_table(progress, steps / self.feed.steps_per_epoch):
             self.optimizer.restart_tables()
         return factor, self.schedule.table_factor(progress)
 

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from smallforge.config.settings import Settings
-from smallforge.models.language_model import Decoder
 from smallforge.system.machine import Machine
 from smallforge.system.shards import is_sharded
 from smallforge.training.loop import Loop
@@ -55,9 +54,10 @@ def share_gradients(loop: Loop) -> None:
     elif machine.ranks > 1:
         from torch.nn.parallel import DistributedDataParallel
 
-        outside = not isinstance(loop.model, Decoder)
         # torch 2.13 warns of `broadcast_buffers`, and 2.11 does not know its successor.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             loop.objective = DistributedDataParallel(
-                loop.objective, broadcast_buffers=False, find_unused_parameters=outside
+                loop.objective,
+                broadcast_buffers=False,
+                find_unused_parameters=not loop.model.uniform,
             )

@@ -16,7 +16,7 @@ from smallforge.runs.assembly import stored_tensors
 from smallforge.runs.checkpoints import Checkpoint, save_checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import flush_log
-from smallforge.runs.tensors import Tensors, load_into, read_note
+from smallforge.runs.tensors import Tensors, load_into
 from smallforge.system.console import log
 from smallforge.system.errors import Interrupted
 from smallforge.system.shards import whole
@@ -39,11 +39,6 @@ def keep_weights(loop: Loop, path: Path, note: Any = None, *, write: bool = True
         save_weights(path, weights, note)
 
 
-def best_note(folder: RunFolder) -> dict[str, Any]:
-    """The step and the scores of the best weights, or nothing if there are none."""
-    return read_note(folder.best) or {}
-
-
 def capture(loop: Loop) -> Checkpoint:
     machine = loop.machine
     own = {f"random.{kind}": state for kind, state in machine.random_state().items()}
@@ -58,6 +53,7 @@ def capture(loop: Loop) -> Checkpoint:
         "loop": asdict(loop.state),
         "schedule": asdict(loop.schedule),
         "settings": loop.settings.flat(),
+        "progress": loop.progress,
         "ranks": machine.ranks,
     }
     return Checkpoint(current_weights(loop), loop.optimizer.state, tensors, numbers)
@@ -66,9 +62,12 @@ def capture(loop: Loop) -> Checkpoint:
 def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     machine = loop.machine
     load_into(current_weights(loop), checkpoint.weights, "The checkpoint")
-    load_into(loop.optimizer.state, checkpoint.optimizer, "The optimiser's state")
+    # Format 1 took a translator's matrix for a head if it was as long as the vocabulary, and so
+    # may hold AdamW's second moment for it.
+    needed = {n: checkpoint.optimizer[n] for n in checkpoint.optimizer if n in loop.optimizer.state}
+    load_into(loop.optimizer.state, needed, "The optimiser's state")
     loop.state = State(**checkpoint.state["loop"])
-    loop.schedule = Schedule(**checkpoint.state["schedule"])
+    loop.schedule = Schedule.restored(checkpoint.state["schedule"])
     own = _under(checkpoint.by_rank, f"rank{machine.rank}")
     if own:
         machine.set_random_state(_under(own, "random"))

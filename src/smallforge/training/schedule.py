@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from smallforge.config.settings import OptimizerSettings, TrainingSettings
 
 DEFAULT_WARMUP_RATIO = 0.02
+_REWARM_RATIO = 0.05
 _TABLE_HOLD = 0.4
 _TOLERATED_PASSES = 1.02
 
@@ -37,24 +39,46 @@ class Schedule:
     warmup: int
     warm_progress: float = 0.0
     """The run's progress when the warm-up ended."""
-    stretch: tuple[float, float] = (0.0, 0.0)
+    table_cycle: tuple[float, float] = (0.0, 0.0)
     """The progress between which the n-gram table is filled this time."""
+    rewarm: tuple[int, int] = (0, 0)
+    """The step at which the run was last lengthened, and the steps of warm-up after that."""
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Schedule":
+        renamed = {"stretch": "table_cycle"}  # as format 1 has it
+        return cls(**{renamed.get(key, key): value for key, value in stored.items()})
+
+    def change_length(
+        self, step: int, steps: int, before: float, now: float, passes: float
+    ) -> None:
+        """The progress was `before`, and is `now` in a run of `steps`.
+
+        The rate warms up again to where the longer schedule has it, which is the higher the more
+        is added. The table is kept if the rest fits into its pass, and is else emptied at once.
+        """
+        self.warm_progress *= now / before
+        self.rewarm = step, round(_REWARM_RATIO * (steps - step))
+        start = self.table_cycle[0] * now / before
+        self.table_cycle = (start, 1.0) if (1 - start) * passes <= _TOLERATED_PASSES else (0.0, 0.0)
 
     def factor(self, settings: OptimizerSettings, step: int, progress: float) -> float:
         if step <= self.warmup:
             self.warm_progress = progress
         if step < self.warmup:
             return (step + 1) / self.warmup
-        return decay(settings, (progress - self.warm_progress) / max(1 - self.warm_progress, 1e-9))
+        warmed = min((step - self.rewarm[0] + 1) / max(self.rewarm[1], 1), 1)
+        share = (progress - self.warm_progress) / max(1 - self.warm_progress, 1e-9)
+        return warmed * decay(settings, share)
 
-    def begins_stretch(self, progress: float, passes: float) -> bool:
-        """Whether to empty the table now, in a run of `passes`. The last stretch is one pass."""
-        if progress < self.stretch[1] - 1e-9:
+    def resets_table(self, progress: float, passes: float) -> bool:
+        """Whether to empty the table now, in a run of `passes`. The last cycle is one pass."""
+        if progress < self.table_cycle[1] - 1e-9:
             return False
-        later_stretches = max(math.ceil((1 - progress) * passes - _TOLERATED_PASSES), 0)
-        self.stretch = progress, 1 - later_stretches / passes
+        later_cycles = max(math.ceil((1 - progress) * passes - _TOLERATED_PASSES), 0)
+        self.table_cycle = progress, 1 - later_cycles / passes
         return True
 
     def table_factor(self, progress: float) -> float:
-        start, end = self.stretch
+        start, end = self.table_cycle
         return min((end - progress) / (end - start) / (1 - _TABLE_HOLD), 1)

@@ -2,33 +2,35 @@
 
 import errno
 import math
-from typing import Any
 
+from smallforge.jobs.hooks import Hooks, MakeCallbacks
+from smallforge.jobs.result import Result, summarise
+from smallforge.jobs.setup import Ready
+from smallforge.runs.checkpoints import best_note
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.log import Row, history_of, read_rows, rewind
+from smallforge.runs.log import Row, rewind
+from smallforge.runs.record import RunRecord
 from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.system.console import log, progress
 from smallforge.system.errors import SmallforgeError
 from smallforge.system.machine import is_out_of_memory
 from smallforge.training import callbacks
 from smallforge.training.acceleration import accelerate
-from smallforge.training.job import Hooks, MakeCallbacks, Result
 from smallforge.training.loop import Callback, Loop
-from smallforge.training.saving import Saving, best_note, current_weights
-from smallforge.training.setup import Ready
+from smallforge.training.saving import Saving, current_weights
+
+_CANNOT_WRITE = (errno.ENOSPC, errno.EIO, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | None) -> Result:
     loop, record = ready.loop, ready.record
-    clock = (
-        [callbacks.Clock(record["training_seconds"], loop.state.time_used)]
-        if "training_seconds" in record
-        else []
-    )
+    seconds = record.training_seconds
+    clock = [callbacks.Clock(seconds, loop.state.time_used)] if seconds else []
     rows = loop.machine.gather(
         rewind(folder.log_file, loop.state.step) if loop.machine.rank == 0 else []
     )[0]
-    _announce(loop, record, folder)
+    if not loop.done:
+        _announce(loop, record, folder)
     accelerate(loop)
     saving = Saving(folder)
     outside = (make(loop, folder) if make else []) + _hooked(hooks, rows)
@@ -37,14 +39,7 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
             shown = callbacks.Progress(update, loop)
             loop.run([*clock, *_measuring(ready, folder, rows), shown, saving, *outside])
     except OSError as error:
-        if error.errno not in (
-            errno.ENOSPC,
-            errno.EIO,
-            errno.EFBIG,
-            errno.EDQUOT,
-            errno.EROFS,
-            errno.EACCES,
-        ):
+        if error.errno not in _CANNOT_WRITE:
             raise
         raise SmallforgeError(
             f"Could not write to {folder.path} at step {loop.state.step}: {error.strerror}\n"
@@ -63,17 +58,25 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         raise callbacks.Diverged(
             f"The last validation loss of {folder.path} is not finite. Try a lower --lr."
         )
-    if hooks.trust.module is not None and folder.best.is_file():
+    if hooks.code.module is not None and folder.best.is_file():
         load_into(current_weights(loop), read_tensors(folder.best)[0], folder.best)
-    return summarise(folder, loop.settings.training.seq_len, record)
+    if (
+        (best := best_note(folder).get("step", math.inf))
+        <= (ready.extended_at or 0)
+        < loop.state.step
+    ):
+        log.warning(
+            "The longer run did no better, so the best weights are still those of step %d.", best
+        )
+    return summarise(folder)
 
 
-def _announce(loop: Loop, record: dict[str, Any], folder: RunFolder) -> None:
-    settings, total, trainable = loop.settings, record["parameters"], record["trainable_parameters"]
+def _announce(loop: Loop, record: RunRecord, folder: RunFolder) -> None:
+    settings, total, trainable = loop.settings, record.parameters, record.trainable_parameters
     log.info(
         "%s: %s with %s parameters%s, on %s tokens, %s in %s%s.",
         folder.path,
-        settings.model.name.rpartition(":")[2],
+        settings.model.label,
         f"{total:,}",
         f" ({trainable:,} trained)" if trainable < total else "",
         f"{loop.feed.examples.tokens:,}",
@@ -100,26 +103,3 @@ def _hooked(hooks: Hooks, rows: list[Row]) -> list[Callback]:
     if hooks.trial is not None:
         found.append(callbacks.Pruning(hooks.trial, rows))
     return found
-
-
-def summarise(folder: RunFolder, seq_len: int, record: dict[str, Any]) -> Result:
-    rows = read_rows(folder.log_file)
-    last = next((row for row in reversed(rows) if "val_loss" in row), None)
-    if last is None:
-        raise SmallforgeError(
-            f"{folder.log_file} has lost its evaluations. Restore it from a copy."
-        )
-    return Result(
-        run_dir=str(folder.path),
-        steps=last["step"],
-        tokens=last["tokens"],
-        parameters=record["parameters"],
-        trainable_parameters=record["trainable_parameters"],
-        seq_len=seq_len,
-        val_loss=last["val_loss"],
-        best_val_loss=best_note(folder).get("val_loss"),
-        val_bpb=last["val_bpb"],
-        train_seconds=last["train_seconds"],
-        tokens_per_second=last["tokens"] / last["train_seconds"],
-        history=history_of(rows),
-    )

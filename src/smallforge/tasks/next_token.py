@@ -1,4 +1,4 @@
-"""The training loss of a micro-batch."""
+"""The usual objective: cross-entropy on the next token."""
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from smallforge.models.lora import added_rows
 _LARGE_VOCABULARY = 1000
 
 
-class Objective(nn.Module):
+class NextTokenLoss(nn.Module):
     """A module, so that data parallelism wraps the model and its loss together."""
 
     def __init__(self, model: LanguageModel, vocab_size: int, smoothing: float) -> None:

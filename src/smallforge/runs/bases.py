@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smallforge.config.settings import ModelSettings, Settings
+from smallforge.config.settings import Settings
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer, full_hub_name
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.models import registry
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import vocabulary_layers
 from smallforge.models.pretrained import Pretrained, load_pretrained
+from smallforge.models.specs import Transformers
 from smallforge.runs.assembly import find_weights, open_run
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
+from smallforge.runs.record import Origin
 from smallforge.runs.tensors import (
     Tensors,
     checksum,
@@ -48,17 +49,20 @@ class Base:
 
     def __post_init__(self) -> None:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
+        loaded = self.pretrained
+        self.spec = Transformers(loaded.description, loaded) if loaded else None
+        """None leaves the architecture to the settings."""
 
 
-def open_base(settings: Settings, trust: CustomCode) -> Base:
+def open_base(settings: Settings, code: CustomCode) -> Base:
     name = settings.base.path or ""
     path = Path(name).expanduser()
     if not path.exists():
         path = _fetch(name) or path
     dropout = settings.model.options.get("dropout", 0.0)
     if RunFolder(find_weights(path)[0]).holds_run:
-        run = open_run(path, torch.device("cpu"), trust).merged(trust)
-        earlier = trusted_settings(run.folder, run.settings, trust)
+        run = open_run(path, torch.device("cpu"), code).merged()
+        earlier = trusted_settings(run.folder, run.settings, code)
         pretrained = (
             Pretrained(run.model.core, dropout) if isinstance(run.model, Pretrained) else None
         )
@@ -71,7 +75,7 @@ def open_base(settings: Settings, trust: CustomCode) -> Base:
         raise InputError(
             f"{name} is neither a run folder nor a transformers model. Check the path."
         )
-    settings.base.path = name = str(path) if path.is_dir() else full_hub_name(name)
+    name = str(path) if path.is_dir() else full_hub_name(name)
     pretrained = load_pretrained(name, dropout)
     has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
     tokenizer = existing_tokenizer(name) if has_tokenizer else None
@@ -125,34 +129,10 @@ def _read_weights(path: Path) -> Tensors:
     return weights
 
 
-def inherit(settings: Settings, base: Base) -> Vocabulary | None:
-    """Take over the base's architecture, unless another is asked for. Returns its vocabulary."""
-    model, earlier = settings.model, base.settings
-    if base.pretrained:
-        if unknown := set(model.options) - {"dropout"}:
-            raise InputError(
-                f"model.{min(unknown)} does not apply to {base.name}; model.dropout does."
-            )
-        settings.model = ModelSettings(
-            name=registry.TRANSFORMERS, **{"dropout": 0.0, **model.options}
-        )
-    elif (
-        earlier
-        and model.size is None
-        and (model.is_open("name") or model.name == earlier.model.name)
-    ):
-        settings.model = ModelSettings(**earlier.model.model_dump() | model.options)
-    if earlier and earlier.data.source_lang:
-        settings.data.fill(
-            source_lang=earlier.data.source_lang, target_lang=earlier.data.target_lang
-        )
-    return None if settings.data.tokenizer else base.vocabulary
-
-
 def load_base(
     model: LanguageModel, base: Base, settings: Settings, vocabulary: Vocabulary
-) -> dict[str, Any]:
-    """Give `model` the base's weights. Returns what the run has to record about that."""
+) -> Origin:
+    """Give `model` the base's weights, which the base then lets go of."""
     record: dict[str, Any] = {}
     reset = settings.base.reset_embeddings
     if not reset and base.vocabulary and not _extends(vocabulary, base.vocabulary):
@@ -174,7 +154,8 @@ def load_base(
             torch.nn.init.normal_(own[name], std=0.02)
     else:
         fresh += _load_matching(model, base, settings, by_token, fresh)
-    return record | {"fresh": fresh, "first_new_token": base.vocab_size or vocabulary.size}
+    base.weights = {}
+    return Origin(**record, fresh=fresh, first_new_token=base.vocab_size or vocabulary.size)
 
 
 def _extends(new: Vocabulary, old: Vocabulary) -> bool:

@@ -4,27 +4,22 @@ from itertools import groupby
 
 from smallforge.config.settings import Settings
 from smallforge.data.batches import IGNORE, Batch
-from smallforge.data.examples import describe_dropped_rows, examples_of
-from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.runs.custom_code import CustomCode
-from smallforge.system.machine import Machine
-from smallforge.training.setup import read_data
+from smallforge.planning.facts import Facts
 
 _SHOWN = 3
 
 
-def preview_of(settings: Settings, trust_code: bool) -> str:
-    corpus, _ = read_data(settings, Machine.pick(settings.training.device), CustomCode(trust_code))
-    examples = examples_of(corpus, "train", settings.data, settings.training.seq_len)
+def preview_of(settings: Settings, facts: Facts) -> str:
+    examples, corpus = facts.examples(settings), facts.corpus
     keys = examples.evaluation_keys()
     keys.sort()
     parts = ["The loss falls on what is between ⟦ and ⟧."]
     for number in range(min(_SHOWN, len(keys))):
         text = _marked(examples.collate(keys[number : number + 1]), corpus.vocabulary)
         parts.append(f"--- example {number + 1}\n{text}")
-    if isinstance(examples, Sequences):
-        parts.append(describe_dropped_rows(examples, "training"))
+    if dropped := examples.describe_dropped_rows("training"):
+        parts.append(dropped)
     return "\n\n".join(parts)
 
 

@@ -1,0 +1,72 @@
+"""Settings that know where each value came from."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import PrivateAttr, ValidationError
+
+from smallforge.config.settings import FIELDS, Settings
+from smallforge.system.errors import InputError
+
+Flat = dict[str, Any]
+"""Values by `section.key`."""
+Source = Literal["given", "recipe", "base", "data", "budget", "default"]
+
+
+class Request(Settings):
+    """What the user said. It never changes: each rule of planning answers with a fuller copy."""
+
+    _sources: dict[str, Source] = PrivateAttr(default_factory=dict)
+
+    def source(self, key: str) -> Source:
+        return self._sources.get(key, "default")
+
+    def values_from(self, *sources: Source) -> Flat:
+        """The values that are settled, or only those from `sources`."""
+        sections = self.model_dump(exclude_unset=True)
+        return {
+            key: sections[key.partition(".")[0]][key.partition(".")[2]]
+            for key, source in self._sources.items()
+            if source in sources or not sources
+        }
+
+    def add(self, source: Source, values: Mapping[str, Any]) -> "Request":
+        """With those of `values` that are still open."""
+        return self.replace({k: v for k, v in values.items() if k not in self._sources}, source)
+
+    def replace(self, values: Mapping[str, Any], source: Source | None = None) -> "Request":
+        """With `values`, whatever was there. Without `source`, each keeps the one that it had."""
+        sources = self._sources | (dict.fromkeys(values, source) if source else {})
+        return validate(self.values_from() | dict(values), sources) if values else self
+
+    def without(self, prefix: str) -> "Request":
+        kept = {key: v for key, v in self.values_from().items() if not key.startswith(prefix)}
+        return validate(kept, self._sources)
+
+
+def validate(flat: Flat, sources: Mapping[str, Source] | None = None) -> Request:
+    """A value counts as given unless `sources` says otherwise."""
+    sections: dict[str, Flat] = {}
+    for key, value in flat.items():
+        kind = FIELDS[key].annotation if key in FIELDS else None
+        if isinstance(value, str) and any(
+            get_origin(k) is Literal for k in (kind, *get_args(kind))
+        ):
+            value = value.lower()
+        section, _, name = key.partition(".")
+        sections.setdefault(section, {})[name] = value
+    try:
+        request = Request.model_validate(sections)
+    except ValidationError as error:
+        problems = (
+            f"{'.'.join(map(str, item['loc'][:2]))} is {item['input']!r}: {item['msg']}."
+            for item in error.errors()
+        )
+        raise InputError("\n".join(problems)) from None
+    implied = ["lora.enabled"] if request.lora.quantize else []
+    request._sources = {key: (sources or {}).get(key, "given") for key in (*flat, *implied)}
+    return request
+
+
+def under(section: str, **values: Any) -> Flat:
+    return {f"{section}.{key}": value for key, value in values.items()}

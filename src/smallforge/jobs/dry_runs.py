@@ -1,0 +1,18 @@
+"""What a run would be, without making its folder."""
+
+from smallforge.config.plan import RunPlan
+from smallforge.config.request import Request
+from smallforge.jobs.hooks import Hooks
+from smallforge.planning.planner import Planner, gather_facts
+from smallforge.planning.preview import preview_of
+from smallforge.system.machine import Machine
+
+
+def plan(request: Request, hooks: Hooks) -> RunPlan:
+    machine = Machine.for_training(request.training.device, request.training.precision)
+    draft, facts = gather_facts(request, machine, hooks.code)
+    return Planner(facts, machine, hooks.started, hooks.check).plan(draft)[0]
+
+
+def preview(request: Request, hooks: Hooks) -> str:
+    return preview_of(*gather_facts(request, Machine.pick(request.training.device), hooks.code))

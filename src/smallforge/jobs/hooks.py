@@ -1,0 +1,29 @@
+"""What a caller adds to a run besides its request."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from smallforge.config.settings import Settings
+from smallforge.runs.custom_code import CustomCode
+from smallforge.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from smallforge.planning.planner import Check
+    from smallforge.training.loop import Callback, Loop
+
+MakeCallbacks = Callable[["Loop", RunFolder], list["Callback"]]
+EpochCallback = Callable[[int, dict[str, list[Any]]], object]
+
+
+@dataclass
+class Hooks:
+    code: CustomCode = field(default_factory=CustomCode)
+    started: float = field(default_factory=time.monotonic)
+    """When the time budget began."""
+    check: "Check | None" = None
+    callbacks: Callable[[Settings], MakeCallbacks] | None = None
+    """Sees the settings at the start, and makes its callbacks once there is a loop."""
+    epoch_callback: EpochCallback | None = None
+    trial: Any = None

@@ -1,0 +1,151 @@
+"""The life of a run: its folder is claimed first, before torch is even imported."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Literal
+
+from smallforge.config.layering import LIMITS
+from smallforge.config.paths import absolute
+from smallforge.config.request import Flat, Request
+from smallforge.config.settings import Settings
+from smallforge.jobs.hooks import Hooks
+from smallforge.jobs.result import Result
+from smallforge.runs.custom_code import trusted_settings
+from smallforge.runs.folder import RunFolder
+from smallforge.system.console import log
+from smallforge.system.errors import InputError, Interrupted, SmallforgeError
+
+_How = Literal["start", "resume", "extend"]
+_MAY_CHANGE = (
+    "output.",
+    "evaluation.every",
+    "evaluation.batch_size",
+    "data.dataset",  # the data itself is compared
+    "data.val_dataset",
+    "base.path",
+    "training.device",
+    "training.compile",
+    "training.activation_checkpointing",
+    "training.parallel",
+    "training.max_bad_steps",
+)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+
+
+def start(request: Request, hooks: Hooks) -> Result:
+    request = absolute(request)
+    output = request.output.dir
+    if not is_first_rank():
+        return _proceed(None, request, hooks, "start")
+    if output and request.output.auto_resume and RunFolder(output).holds_run:
+        log.info("%s holds a run, which goes on.", output)
+        hooks.code.trusted |= ":" in request.model.name
+        return _resume(output, _asked_anew(request, RunFolder(output)), hooks, "resume")
+    existed = bool(output and RunFolder(output).path.exists())
+    folder = RunFolder(output) if output else RunFolder.fresh(_label(request))
+    folder.refuse_occupied()
+    with folder.locked():
+        folder.refuse_occupied()
+        folder.write_settings(request, given_only=True)
+        try:
+            return _proceed(folder, request, hooks, "start")
+        except SmallforgeError as error:
+            if not isinstance(error, Interrupted) and not _has_trained(folder):
+                folder.discard(keep_folder=existed)
+            raise
+
+
+def resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks) -> Result:
+    """Steps, tokens and epochs in `overrides` count from the run's start, and minutes from now."""
+    return _resume(path, overrides, hooks, "extend" if overrides.keys() & LIMITS else "resume")
+
+
+def _resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks, how: _How) -> Result:
+    folder = RunFolder.existing(path)
+    if overrides.keys() & LIMITS:
+        overrides = dict.fromkeys(LIMITS) | overrides
+    with folder.locked() if is_first_rank() else nullcontext():
+        settings = folder.read_settings(overrides)
+        if folder.record_file.is_file():
+            _refuse_changes(folder.read_settings().flat(), settings)
+        return _proceed(folder if is_first_rank() else None, absolute(settings), hooks, how)
+
+
+def _proceed(folder: RunFolder | None, request: Request, hooks: Hooks, how: _How) -> Result:
+    with _interruptible(folder):
+        from smallforge.jobs import execution, setup
+        from smallforge.runs.checkpoints import load_newest
+        from smallforge.system.machine import Machine
+
+        machine = Machine.for_training(request.training.device, request.training.precision)
+        if machine.rank:
+            log.setLevel(logging.ERROR)
+        folder, request, how = machine.gather((folder, request, how))[0]
+        assert folder
+        machine.set_precision(request.training.precision)
+        make = hooks.callbacks(request) if hooks.callbacks and machine.rank == 0 else None
+        if how != "start":
+            trusted_settings(folder, request, hooks.code)
+        if how == "start" or not folder.record_file.is_file():
+            return execution.run(setup.begin(request, folder, machine, hooks), folder, hooks, make)
+        checkpoint = load_newest(folder) if machine.rank == 0 else None
+        machine.gather(None)  # the first rank has set any damaged ones aside
+        checkpoint = load_newest(folder) if machine.rank else checkpoint
+        if checkpoint:
+            _refuse_changes(checkpoint.state["settings"], request)
+        ready = setup.reopen(request, folder, machine, hooks, checkpoint, how == "extend")
+        del checkpoint
+        return execution.run(ready, folder, hooks, make)
+
+
+@contextmanager
+def _interruptible(folder: RunFolder | None) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"Stopped. To go on: {folder and folder.resume_command}", 2) from None
+
+
+def _refuse_changes(before: Flat, settings: Settings) -> None:
+    now = settings.flat()
+    changed = [
+        f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
+        for key in before | {key: None for key in now if key.startswith("model.")}
+        if before.get(key) != now.get(key) and not key.startswith(_MAY_CHANGE + LIMITS)
+    ]
+    if changed:
+        raise InputError(
+            f"The settings have changed since this run began: {'; '.join(changed)}. "
+            "Put them back, or start a new run from this one with `smallforge finetune`."
+        )
+    if not any(now[key] for key in LIMITS):
+        raise InputError("The run has no length left. Give it --max-steps.")
+
+
+def _asked_anew(request: Request, folder: RunFolder) -> Flat:
+    given = request.flat(given_only=True)
+    if not folder.record_file.is_file():
+        return given
+    if given.get("base.path"):  # a run spells these out in its own way once it has begun
+        given = {k: v for k, v in given.items() if not k.startswith(("model.", "base.path"))}
+    if minutes := request.training.max_minutes:  # the run may have been given more since
+        given["training.max_minutes"] = max(
+            minutes, folder.read_settings().training.max_minutes or 0
+        )
+    return given
+
+
+def _has_trained(folder: RunFolder) -> bool:
+    logged = folder.log_file.is_file() and folder.log_file.stat().st_size > 0
+    return logged or folder.checkpoints.exists() or folder.best.exists()
+
+
+def _label(settings: Settings) -> str:
+    name = Path(settings.base.path).stem if settings.base.path else settings.model.label
+    return "".join(char if char.isalnum() else "-" for char in name.lower())[:40] or "run"

@@ -1,0 +1,51 @@
+"""What a finished run reports."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import history_of, read_rows
+from smallforge.system.errors import SmallforgeError
+
+
+@dataclass
+class Result:
+    run_dir: str
+    steps: int
+    tokens: int
+    parameters: int
+    trainable_parameters: int
+    seq_len: int
+    val_loss: float | None
+    """That of the last evaluation."""
+    best_val_loss: float | None
+    val_bpb: float | None
+    train_seconds: float
+    tokens_per_second: float
+    history: dict[str, list[Any]] = field(repr=False)
+    """`step`, `train_loss`, `val_loss` and `lr`, with an entry for each evaluation."""
+
+
+def summarise(folder: RunFolder) -> Result:
+    from smallforge.runs.checkpoints import best_note
+
+    rows, record = read_rows(folder.log_file), folder.read_record()
+    last = next((row for row in reversed(rows) if "val_loss" in row), None)
+    if last is None:
+        raise SmallforgeError(
+            f"{folder.log_file} has lost its evaluations. Restore it from a copy."
+        )
+    return Result(
+        run_dir=str(folder.path),
+        steps=last["step"],
+        tokens=last["tokens"],
+        parameters=record.parameters,
+        trainable_parameters=record.trainable_parameters,
+        seq_len=folder.read_settings().training.seq_len,
+        val_loss=last["val_loss"],
+        best_val_loss=best_note(folder).get("val_loss"),
+        val_bpb=last["val_bpb"],
+        train_seconds=last["train_seconds"],
+        tokens_per_second=last["tokens"] / last["train_seconds"],
+        history=history_of(rows),
+    )

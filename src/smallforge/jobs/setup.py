@@ -1,0 +1,190 @@
+"""A loop that is ready to run: from a request, or where a run folder left off."""
+
+import shutil
+import time
+from dataclasses import dataclass
+
+import torch
+
+from smallforge.config.layering import LIMITS
+from smallforge.config.request import Flat, Request
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples, Feed
+from smallforge.data.corpus import load_corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.jobs.hooks import Hooks
+from smallforge.models.language_model import LanguageModel
+from smallforge.planning import extension
+from smallforge.planning.facts import Facts, Hardware
+from smallforge.planning.planner import Planner, gather_facts
+from smallforge.planning.refusals import refuse_unshardable
+from smallforge.runs.assembly import assemble, spec_of_run
+from smallforge.runs.bases import open_base
+from smallforge.runs.checkpoints import Checkpoint, save_weights
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.record import RunRecord
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
+from smallforge.tasks.registry import task_named
+from smallforge.training.first_weights import KeepBase, build_first
+from smallforge.training.loop import Loop
+from smallforge.training.parallel import sharding_blocks
+from smallforge.training.saving import current_weights, restore
+from smallforge.training.schedule import Schedule, warmup_steps
+
+_EVALUATIONS_TO_PRUNE = 8
+
+
+@dataclass
+class Ready:
+    loop: Loop
+    val: Examples
+    record: RunRecord
+    extended_at: int | None = None
+    """The step at which the run was given another length just now."""
+
+
+def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -> Ready:
+    """Plan the run, and write down everything that resuming needs."""
+    draft, facts = gather_facts(request, machine, hooks.code)
+    fewest = 0 if hooks.trial is None else _EVALUATIONS_TO_PRUNE
+    planner = Planner(facts, machine, hooks.started, hooks.check, _keeper(folder, machine), fewest)
+    plan, (model, origin) = planner.plan(draft)
+    settings, corpus, estimates = plan.settings, facts.corpus, plan.estimates
+    machine.set_precision(settings.training.precision)
+    record = RunRecord(
+        **origin.model_dump(exclude_unset=True),
+        kind=facts.task.name,
+        data=corpus.fingerprint,
+        tokens_in_cache=corpus.folder.name if corpus.folder else None,
+        micro_batches=plan.micro_batches,
+        expected_steps=estimates.steps,
+        parameters=estimates.parameters,
+        trainable_parameters=estimates.trainable_parameters,
+        table_parameters=estimates.table_parameters,
+        sources={k: s for k in settings.flat() if (s := settings.source(k)) != "default"},
+    )
+    if machine.rank == 0:
+        corpus.vocabulary.save(folder.path)
+        if facts.spec.source_file not in (None, folder.code):
+            shutil.copyfile(str(facts.spec.source_file), folder.code)
+        folder.write_settings(settings)
+    ready = _ready(settings, facts, model, machine, record)
+    if minutes := settings.training.max_minutes:
+        choices = settings.values_from("budget")
+        log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in choices.items()))
+        left = max(_seconds_left(minutes, hooks, machine) - (plan.closing_seconds or 0), 0.01)
+        ready.record = record.model_copy(update={"choices": choices, "training_seconds": left})
+    if machine.rank == 0:
+        folder.write_record(ready.record)
+    return ready
+
+
+def _keeper(folder: RunFolder, machine: Machine) -> KeepBase:
+    return lambda weights: None if machine.rank else save_weights(folder.base, weights)
+
+
+def _seconds_left(minutes: float, hooks: Hooks, machine: Machine) -> float:
+    return min(machine.gather(hooks.started + 60 * minutes - time.monotonic()))
+
+
+def _ready(
+    settings: Settings, facts: Facts, model: LanguageModel, machine: Machine, record: RunRecord
+) -> Ready:
+    train, val = facts.examples(settings), facts.examples(settings, "val")
+    train.warn_of_dropped_rows("training")
+    val.warn_of_dropped_rows("validation")
+    if (limit := settings.evaluation.max_tokens) and limit < val.tokens:
+        log.info(f"Each evaluation scores about {limit:,} of {val.tokens:,} validation tokens.")
+    feed = Feed(train, settings.training, record.micro_batches, machine.rank, machine.ranks)
+    steps, vocabulary = record.expected_steps, facts.corpus.vocabulary
+    schedule = Schedule(warmup_steps(settings.optimizer, steps))
+    torch.manual_seed(settings.training.seed + 1 + machine.rank)  # for dropout
+    loop = Loop(model, facts.task, feed, vocabulary, settings, machine, schedule, steps)
+    return Ready(loop, val, record)
+
+
+def reopen(
+    settings: Request,
+    folder: RunFolder,
+    machine: Machine,
+    hooks: Hooks,
+    checkpoint: Checkpoint | None,
+    extending: bool,
+) -> Ready:
+    """With `extending` the user has just named a length, and any minutes in it are to be added."""
+    record, vocabulary = folder.read_record(), Vocabulary.load(folder.path)
+    facts = _facts_again(settings, folder, record, vocabulary, machine, hooks)
+    refuse_unshardable(settings, facts, record.micro_batches)
+    before = checkpoint.state["settings"] if checkpoint else folder.read_settings().flat()
+    spent = extension.minutes_spent(before, checkpoint.state["loop"]) if checkpoint else 0
+    if extending:
+        settings = extension.with_more_minutes(settings, spent)
+    torch.manual_seed(settings.training.seed)
+    if checkpoint is None and settings.base.path:  # the first weights have to be made again
+        base, keeper = open_base(settings, hooks.code), _keeper(folder, machine)
+        model, _ = build_first(settings, base.spec or facts.spec, vocabulary, base, machine, keeper)
+    else:
+        with sharding_blocks(settings, machine):
+            model = assemble(folder, settings, facts.spec, vocabulary, record, machine.device)
+    ready = _ready(settings, facts, model, machine, record)
+    if checkpoint:
+        restore(ready.loop, checkpoint)
+    state, minutes = ready.loop.state, settings.training.max_minutes
+    if _lengths(before) != _lengths(settings.flat()) or (extending and state.stopped_early):
+        guessed = state.time_used or min(state.step / record.expected_steps, 1)  # for format 1
+        reached = checkpoint.state.get("progress", guessed) if checkpoint else 0.0
+        left = _seconds_left(minutes - spent, hooks, machine) if minutes else 0
+        _extend(ready, facts, reached, left)
+    if ready.loop.done:
+        log.info(
+            "Nothing to do: %s has finished, after %d steps. To train it further, pass "
+            "--max-minutes, or a greater --max-steps, --max-tokens or --epochs.",
+            folder.path,
+            ready.loop.state.step,
+        )
+    if machine.rank == 0 and not (ready.loop.done and ready.extended_at is not None):
+        folder.write_record(ready.record)
+        folder.write_settings(settings)
+    return ready
+
+
+def _facts_again(
+    settings: Settings,
+    folder: RunFolder,
+    record: RunRecord,
+    vocabulary: Vocabulary,
+    machine: Machine,
+    hooks: Hooks,
+) -> Facts:
+    spec = spec_of_run(folder, settings, record, hooks.code)
+    try:
+        corpus = load_corpus(settings.data, vocabulary, earlier=record.tokens_in_cache)
+    except InputError as error:
+        raise InputError(
+            f"{error}\nIf the run's data has moved, pass its new place as --dataset."
+        ) from None
+    if corpus.fingerprint != record.data:
+        names = " or ".join(filter(None, (settings.data.dataset, settings.data.val_dataset)))
+        raise InputError(
+            f"The data has changed since this run began: {names}. Put the earlier data back, "
+            f"or go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."
+        )
+    return Facts(corpus, task_named(record.kind), spec, Hardware.of(machine))
+
+
+def _lengths(settings: Flat) -> list[object]:
+    return [settings[key] for key in LIMITS]
+
+
+def _extend(ready: Ready, facts: Facts, reached: float, seconds_left: float) -> None:
+    loop, record = ready.loop, ready.record
+    weight_bytes = sum(tensor.nbytes for tensor in current_weights(loop).values())
+    steps, seconds = extension.plan_extension(
+        loop.settings, facts, record.micro_batches, loop.state, weight_bytes, seconds_left
+    )
+    steps, seconds = loop.machine.gather((steps, seconds))[0]
+    ready.record = record.model_copy(update={"expected_steps": steps, "training_seconds": seconds})
+    ready.extended_at = loop.state.step
+    loop.change_length(steps, seconds, reached)

@@ -1,0 +1,133 @@
+"""The rules for what the user left open, where no speed has to be measured."""
+
+import math
+
+from smallforge.config.request import Request, under
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.sources import Source
+from smallforge.models.specs import TRANSFORMERS, ModelSpec
+from smallforge.planning.facts import Facts, Hardware
+from smallforge.runs.bases import Base
+from smallforge.system.errors import InputError
+from smallforge.training.schedule import step_limit
+
+
+def inherit(draft: Request, base: Base) -> Request:
+    """The base's architecture and languages, unless others are asked for."""
+    model, earlier = draft.model, base.settings
+    draft = draft.replace({"base.path": base.name})
+    if base.pretrained:
+        if unknown := set(model.options) - {"dropout"}:
+            raise InputError(
+                f"model.{min(unknown)} does not apply to {base.name}; model.dropout does."
+            )
+        draft = draft.without("model.size").replace({"model.name": TRANSFORMERS}, "base")
+        draft = draft.add("default", {"model.dropout": 0.0})
+    elif earlier and not model.size and (model.is_open("name") or model.name == earlier.model.name):
+        draft = draft.add("base", under("model", **earlier.model.model_dump()))
+    if earlier and (data := earlier.data).source_lang:
+        languages = under("data", source_lang=data.source_lang, target_lang=data.target_lang)
+        draft = draft.add("base", languages)
+    return draft
+
+
+def enough_bytes(settings: Settings, source: Source, hardware: Hardware) -> int | None:
+    """More of a source than the run can use. A file is read whole unless time is short."""
+    training = settings.training
+    if training.max_minutes:
+        learns_merges = (settings.data.tokenizer or "").lower() not in ("char", "byte")
+        per_second = 300_000 if learns_merges else 4_000_000
+        per_second *= 1 if hardware.device == "cpu" else 8
+        return round(training.max_minutes * 60 * per_second) + 1
+    if not source.streamed or training.epochs:
+        return None
+    per_step = training.batch_size * training.grad_accum * hardware.ranks * training.seq_len
+    tokens = training.max_tokens or (training.max_steps or 1000) * per_step
+    return max(6 * tokens, 20_000_000)
+
+
+def choose_lengths(draft: Request, facts: Facts) -> Request:
+    """The length of the run and of its rows, and what the task asks for."""
+    task, spec, base, training = facts.task, facts.spec, facts.base, draft.training
+    if not (training.max_steps or training.max_tokens or training.epochs or training.max_minutes):
+        draft = draft.replace(task.length, "data")
+    draft = draft.add("data", task.model_defaults(facts.corpus, spec, base is not None))
+    draft = draft.add("data", task.defaults(draft, base is not None))
+    # A default size does not bring its context to running text, which a short run cannot afford.
+    named = draft.model.size or "context" in draft.model.options or not task.running_text
+    context = spec.context(draft) if named else None
+    if spec.runs_code and base and base.settings:
+        context = base.settings.training.seq_len
+    if seq_len := task.seq_len(context, spec.longest, spec.fixes_context(draft)):
+        by_model = seq_len in (context, spec.longest)
+        source = "data" if not by_model else "base" if base else draft.source("model.size")
+        draft = draft.add(source, {"training.seq_len": seq_len})
+    stretches = base and "context" in draft.model.options and not spec.fixes_context(draft)
+    if stretches and draft.training.seq_len > draft.model.options["context"]:
+        longer = {"model.context": draft.training.seq_len}
+        draft = draft.replace(longer, draft.source("training.seq_len"))
+    return draft
+
+
+def peak_rate(width: int) -> float:
+    """Muon's rate from scratch. The wider the model, the lower the best one."""
+    return _rounded(0.015 * (64 / max(width, 64)) ** 0.75)
+
+
+def choose_optimizer(
+    draft: Request, spec: ModelSpec, width: int, *, from_base: bool = False, crowding: float = 0
+) -> Request:
+    """`crowding` is the passes over the data that a time budget buys, over those that are safe."""
+    pretrained = from_base and spec.pretrained
+    if from_base:
+        draft = draft.add("base", under("optimizer", ngram_restart=False, ngram_lr=0.02))
+    if draft.lora.enabled or pretrained:
+        draft = draft.add("base" if from_base else "default", {"optimizer.name": "adamw"})
+    if pretrained:
+        whole = under("optimizer", lr=5e-5, weight_decay=0.01)
+        draft = draft.add("base", {"optimizer.lr": 5e-4} if draft.lora.enabled else whole)
+    if crowding and draft.optimizer.is_open("schedule"):
+        draft = draft.add("budget", {"optimizer.hold_ratio": 0.4})
+    gentler = from_base or draft.lora.enabled or draft.optimizer.name == "adamw" or not spec.tuned
+    rate = peak_rate(width) / (3 if gentler else 1)
+    if crowding > 1 and spec.tuned:  # so that more time does not mean more memorising
+        draft = draft.add("budget", {"optimizer.lr": _rounded(rate / crowding**1.25)})
+    draft = draft.add("base" if from_base else "default", {"optimizer.lr": _rounded(rate)})
+    if draft.model.options.get("ngram_order", 0) > 1 and draft.optimizer.ngram_restart:
+        draft = draft.add(draft.source("model.ngram_order"), {"training.order": "cyclic"})
+    return draft
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def choose_evaluation(draft: Request, parameters: int) -> Request:
+    """Validation data that the user chose is scored whole. Ours is cut to what a large model
+    affords."""
+    training = draft.training
+    rows = max(training.batch_size, 4096 // training.seq_len if parameters < 2e7 else 1)
+    values = {"evaluation.batch_size": rows}
+    if not draft.data.val_dataset:
+        step = training.batch_size * training.grad_accum * training.seq_len
+        affordable = int(2e12 / max(parameters, 1))
+        values["evaluation.max_tokens"] = max(step * draft.evaluation.every // 2, affordable)
+    return draft.add("default", values)
+
+
+def expected_steps(settings: Settings, examples: Examples, micro_batches: int) -> float:
+    """By the limits other than time."""
+    training = settings.training
+    per_epoch = examples.steps_per_epoch(training, micro_batches)
+    steps: float = step_limit(training, per_epoch) or math.inf
+    if training.max_tokens:
+        each = step_targets(settings, examples, micro_batches)
+        steps = min(steps, math.ceil(training.max_tokens / each))
+    return steps
+
+
+def step_targets(settings: Settings, examples: Examples, micro_batches: int) -> float:
+    """The mean over the first few steps."""
+    first = (examples.step_keys(n, settings.training, micro_batches) for n in range(8))
+    return sum(map(examples.count_targets, first)) / 8

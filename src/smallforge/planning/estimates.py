@@ -1,0 +1,84 @@
+"""What a run should take: parameters, tokens, memory and disk."""
+
+from torch import nn
+
+from smallforge.config.plan import Estimates
+from smallforge.config.settings import Settings
+from smallforge.models import footprint
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.lora import count_parameters
+from smallforge.models.parameter_groups import parameter_groups
+from smallforge.planning.defaults import step_targets
+from smallforge.planning.facts import Facts
+from smallforge.runs.assembly import stored_tensors
+from smallforge.system.console import megabytes
+from smallforge.system.errors import UnfitModel
+from smallforge.system.machine import Machine
+
+
+def width_of(model: nn.Module) -> int:
+    return max((min(w.shape) for w in model.parameters() if w.ndim == 2), default=64)
+
+
+def refuse_too_large(settings: Settings, facts: Facts, machine: Machine) -> None:
+    """Before the model is built, where its shape is known."""
+    if (config := facts.spec.shape(settings, facts.corpus.vocabulary.size)) is None:
+        return
+    training, free = settings.training, machine.free_memory()
+    tokens = facts.examples(settings).largest_batch(training)
+    activations = footprint.activation_bytes(
+        config, tokens, checkpointing=training.activation_checkpointing
+    )
+    if footprint.parameter_bound(config) * footprint.BYTES_PER_PARAMETER + activations < free:
+        return
+    shards = machine.ranks if training.parallel == "fsdp" else 1
+    each = 4 if settings.lora.enabled else footprint.BYTES_PER_PARAMETER
+    if config.layers > 10_000 or config.width > 1_000_000:
+        raise UnfitModel("That model cannot fit in memory. Lower model.layers or model.width.")
+    count = footprint.parameter_count(settings.model, config)
+    if (needed := count * each / shards + activations) > free:
+        remedy = "--size" if count * each / shards > free else "--batch-size or --seq-len"
+        raise UnfitModel(
+            f"Training {count:,} parameters on {tokens:,} tokens at a time needs about "
+            f"{megabytes(needed)} of memory, and {machine.device} has {megabytes(free)} free. "
+            f"Choose a smaller {remedy}."
+        )
+
+
+def estimate(settings: Settings, facts: Facts, model: LanguageModel, steps: int) -> Estimates:
+    examples, micro_batches = facts.examples(settings), facts.micro_batches(settings)
+    passes = steps / examples.steps_per_epoch(settings.training, micro_batches)
+    parameters, trainable = count_parameters(model.core)
+    groups = parameter_groups(model.core, facts.corpus.vocabulary.size)
+    matrices, tables = (
+        sum(w.numel() for w in group.values()) for group in (groups.matrices, groups.tables)
+    )
+    # AdamW keeps two numbers for each weight, Muon one, and the table's rule next to none.
+    moments = 4 * (2 * (trainable - tables) - matrices * (settings.optimizer.name == "muon"))
+    weights = sum(weight.nbytes for weight in model.parameters())
+    rows = examples.largest_batch(settings.training)
+    shape = facts.spec.shape(settings, facts.corpus.vocabulary.size)
+    activations = (
+        footprint.activation_bytes(
+            shape, rows, checkpointing=settings.training.activation_checkpointing
+        )
+        if shape
+        else footprint.guessed_activation_bytes(model, rows, facts.corpus.vocabulary.size)
+    )
+    output, stored = (
+        settings.output,
+        sum(t.nbytes for t in stored_tensors(model, settings).values()),
+    )
+    checkpoints = min(-(-steps // (output.save_every or steps)), output.keep_last)
+    copies = 2 + checkpoints + int(passes) * output.save_epochs
+    keeps_base = settings.lora.enabled and not (facts.base and facts.base.from_library)
+    return Estimates(
+        parameters,
+        trainable,
+        tables,
+        steps,
+        round(steps * step_targets(settings, examples, micro_batches)),
+        passes,
+        weights + 4 * trainable + moments + activations,
+        copies * stored + checkpoints * moments + keeps_base * 4 * (parameters - trainable),
+    )

@@ -1,0 +1,62 @@
+"""What the rules go by. All of it can be made up, so the rules are tested without training."""
+
+from dataclasses import dataclass
+
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.models.specs import ModelSpec
+from smallforge.runs.bases import Base
+from smallforge.system.machine import Machine, has_native_bf16
+from smallforge.tasks.task import Task
+
+DISK_BYTES_PER_SECOND = 4e8
+_EXIT_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str = "cpu"
+    ranks: int = 1
+    native_bf16: bool = False
+    """Of a CPU."""
+
+    @classmethod
+    def of(cls, machine: Machine) -> "Hardware":
+        return cls(machine.device.type, machine.ranks, has_native_bf16())
+
+
+@dataclass(frozen=True)
+class Facts:
+    corpus: Corpus
+    task: Task
+    spec: ModelSpec
+    hardware: Hardware
+    base: Base | None = None
+
+    def examples(self, settings: Settings, side: Side = "train") -> Examples:
+        return self.task.examples(self.corpus, side, settings)
+
+    def micro_batches(self, settings: Settings) -> int:
+        return settings.training.grad_accum * self.hardware.ranks
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Of real steps, as they were timed."""
+
+    step_seconds: float
+    step_tokens: float
+    weight_bytes: int
+
+    def evaluation_seconds(self, tokens: int) -> float:
+        return 0.3 * self.step_seconds * tokens / self.step_tokens
+
+    @property
+    def save_seconds(self) -> float:
+        return 0.01 + self.weight_bytes / DISK_BYTES_PER_SECOND
+
+    def closing_seconds(self, val_tokens: int) -> float:
+        """For the last evaluation and the last saves."""
+        return self.evaluation_seconds(val_tokens) + 3.5 * self.save_seconds + _EXIT_SECONDS

@@ -1,0 +1,106 @@
+"""Gathers the facts, and applies the rules in their order."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from smallforge.config.plan import RunPlan
+from smallforge.config.request import Request, Source, under
+from smallforge.config.settings import Settings
+from smallforge.data.corpus import load_corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.lora import count_parameters
+from smallforge.models.specs import spec_of
+from smallforge.planning import defaults, refusals
+from smallforge.planning.budget import Budget
+from smallforge.planning.estimates import estimate, refuse_too_large, width_of
+from smallforge.planning.facts import Facts, Hardware, Speed
+from smallforge.planning.timing import measure_speed
+from smallforge.runs.bases import open_base
+from smallforge.runs.custom_code import CustomCode
+from smallforge.system.machine import Machine
+from smallforge.tasks.registry import task_for
+from smallforge.training.first_weights import Built, KeepBase, build_first
+
+Check = Callable[[LanguageModel, Settings, Vocabulary], None]
+
+
+def gather_facts(request: Request, machine: Machine, code: CustomCode) -> tuple[Request, Facts]:
+    """Opens the base and reads the data. Returns the request with what those two decide."""
+    hardware = Hardware.of(machine)
+    base = open_base(request, code) if request.base.path else None
+    draft = defaults.inherit(request, base) if base else request
+    spec = (base and base.spec) or spec_of(draft.model.name, code.module)
+    refusals.refuse_before_reading(draft, spec)
+    inherited = base.vocabulary if base and not draft.data.tokenizer else None
+    corpus = load_corpus(
+        draft.data, inherited, enough=lambda source: defaults.enough_bytes(draft, source, hardware)
+    )
+    if corpus.max_bytes:
+        why: Source = "budget" if draft.training.max_minutes else "data"
+        draft = draft.add(why, {"data.max_bytes": corpus.max_bytes})
+    facts = Facts(corpus, task_for(draft, corpus), spec, hardware, base)
+    draft = defaults.choose_lengths(draft, facts)
+    refusals.refuse_mismatches(draft, facts)
+    return draft, facts
+
+
+@dataclass
+class Planner:
+    facts: Facts
+    machine: Machine
+    started: float = field(default_factory=time.monotonic)
+    """When a time budget began."""
+    check: Check | None = None
+    """Sees a model of the user's own before anything is timed."""
+    keep_base: KeepBase = lambda _: None
+    fewest_evaluations: int = 0
+
+    def plan(self, draft: Request) -> tuple[RunPlan, Built]:
+        """The plan, and the model with its first weights, which the rules had to look at."""
+        facts, vocabulary = self.facts, self.facts.corpus.vocabulary
+        # A budget tries many shapes of a model that it may size. Any other is built once.
+        once = cache(lambda: self._build(draft))
+        build = self._build if facts.spec.sizes and not facts.base else lambda _: once()
+        if self.check and facts.spec.runs_code:
+            self.check(once().model, draft, vocabulary)
+        closing, crowding = None, 0.0
+        if minutes := draft.training.max_minutes:
+
+            def seconds_left() -> float:
+                left = self.started + 60 * minutes - time.monotonic()
+                return min(self.machine.gather(max(left, 0.05)))
+
+            def measure(trial: Settings) -> Speed:
+                return measure_speed(build(trial).model, trial, facts, self.machine, seconds_left())
+
+            draft, steps, closing = Budget(facts, measure, seconds_left).spend(draft)
+            per_pass = facts.examples(draft).steps_per_epoch(
+                draft.training, facts.micro_batches(draft)
+            )
+            crowding = 0.0 if facts.base else steps / per_pass / facts.task.safe_passes
+        else:
+            examples = facts.examples(draft)
+            steps = int(defaults.expected_steps(draft, examples, facts.micro_batches(draft)))
+        built = build(draft)
+        options = under("model", **facts.spec.spelled_out(draft, vocabulary.size))
+        draft = draft.add("default", options).replace(options)  # `heads=0` becomes their number
+        draft = defaults.choose_optimizer(
+            draft, facts.spec, width_of(built.model), from_base=bool(facts.base), crowding=crowding
+        )
+        draft = defaults.choose_evaluation(draft, count_parameters(built.model.core)[0])
+        if self.fewest_evaluations:
+            draft = draft.add(
+                "default", {"evaluation.every": max(steps // self.fewest_evaluations, 1)}
+            )
+        estimates = estimate(draft, facts, built.model, steps)
+        return RunPlan(draft, facts.micro_batches(draft), estimates, closing), built
+
+    def _build(self, settings: Settings) -> Built:
+        facts = self.facts
+        refuse_too_large(settings, facts, self.machine)
+        return build_first(
+            settings, facts.spec, facts.corpus.vocabulary, facts.base, self.machine, self.keep_base
+        )

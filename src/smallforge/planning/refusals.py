@@ -1,0 +1,56 @@
+"""Requests that cannot work, each refused as early as it can be known."""
+
+from smallforge.config.settings import Settings
+from smallforge.models.specs import ModelSpec
+from smallforge.planning.facts import Facts
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+
+
+def refuse_before_reading(settings: Settings, spec: ModelSpec) -> None:
+    model, pairs = settings.model, settings.data.source_lang is not None
+    if settings.lora.enabled and not settings.base.path:
+        log.warning("LoRA without a base leaves most weights random. Fine-tune a trained model.")
+    spec.shape(settings)  # refuses options that the model lacks
+    if model.size and not spec.sizes:
+        log.warning("--size is ignored: size your own class with --set model.KEY=VALUE.")
+    translates = pairs if spec.translates is None else spec.translates
+    if settings.evaluation.metric != "loss" and not translates:
+        raise InputError(f"evaluation.metric={settings.evaluation.metric} is for translators.")
+    if translates and not pairs:
+        raise InputError("A translator needs --source-lang and --target-lang.")
+    if pairs and not translates:
+        raise InputError(f"{model.name} does not translate. Pass --model translator.")
+
+
+def refuse_mismatches(settings: Settings, facts: Facts) -> None:
+    training, spec, text = settings.training, facts.spec, facts.task.running_text
+    if spec.longest and training.seq_len > spec.longest:
+        raise InputError(
+            f"--seq-len {training.seq_len} is past the model's limit of {spec.longest}."
+        )
+    if training.carry_state and not (spec.recurrent and text):
+        raise InputError("--carry-state needs running text and a recurrent model, such as cozet.")
+    if training.batch_tokens and text:
+        raise InputError(
+            "--batch-tokens is for conversations and pairs. For text, use --batch-size."
+        )
+    refuse_unshardable(settings, facts, facts.hardware.ranks)
+    facts.examples(settings, "val")  # refuses too little
+
+
+def refuse_unshardable(settings: Settings, facts: Facts, micro_batches: int) -> None:
+    """FSDP needs every rank to run the model equally often."""
+    ranks = facts.hardware.ranks
+    if ranks == 1 or settings.training.parallel != "fsdp":
+        return
+    plain = facts.spec.shardable and not (settings.base.path or settings.lora.enabled)
+    if not plain or not facts.task.running_text or settings.training.carry_state:
+        raise InputError(
+            "--parallel fsdp pretrains built-in models on running text, without --carry-state. "
+            "Use --parallel ddp."
+        )
+    if micro_batches > ranks and micro_batches % ranks:
+        raise InputError(
+            f"Under FSDP, resume on a number of processes that divides {micro_batches}."
+        )

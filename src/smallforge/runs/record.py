@@ -1,0 +1,48 @@
+"""`run.json`: what a run has to remember besides its settings."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from smallforge.config.request import Source
+from smallforge.config.settings import Count, Positive
+
+FORMAT = 1
+Whole = Annotated[int, Field(ge=0)]
+
+
+class Origin(BaseModel):
+    """How the first weights were made, so that the same model can be put together again."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+
+    transformers: dict[str, Any] | None = None
+    """The configuration of a model of that library."""
+    base_checksum: str | None = None
+    """Of a base that the run names and keeps no copy of."""
+    fresh: list[str] = Field(default_factory=list)
+    """The tensors that no base supplied. They train in full under LoRA."""
+    first_new_token: Whole | None = None
+
+
+class RunRecord(Origin):
+    format: int = FORMAT
+    kind: str
+    """The name of the task."""
+    data: str
+    """The fingerprint of the tokens."""
+    tokens_in_cache: str | None
+    micro_batches: Count
+    expected_steps: Count
+    parameters: Whole
+    trainable_parameters: Whole
+    table_parameters: Whole | None = None
+    training_seconds: Positive | None = None
+    """The span that a time budget leaves for steps."""
+    choices: dict[str, Any] | None = None
+    """What a time budget chose."""
+    sources: dict[str, Source] = Field(default_factory=dict)
+    """Where each setting came from, unless it is a default."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format": self.format} | self.model_dump(exclude_unset=True)

@@ -1,0 +1,32 @@
+"""Conversations: the answers are the targets."""
+
+from typing import ClassVar
+
+from smallforge.config.request import Flat
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.sequences import Sequences
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.tasks.task import Task, refuse_empty
+
+
+class Chat(Task):
+    name = "conversations"
+    length: ClassVar[Flat] = {"training.epochs": 3.0}
+
+    def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+        from smallforge.data.chat_format import ChatFormat
+
+        vocabulary, stored = corpus.vocabulary, corpus.side(side)
+        end_id = ChatFormat(vocabulary.tokenizer).end_id
+        # Validation scores the answers alone, whatever is trained on, so that runs compare.
+        train_all = side == "train" and settings.data.train_on == "all"
+        rows = Sequences(stored, settings.training.seq_len, vocabulary.pad_id, end_id, train_all)
+        return refuse_empty(rows, stored.name, side)
+
+    def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        return {"training.batch_size": 8 if from_base else 16}
+
+    def seq_len(self, context: int | None, longest: int | None, fixed: bool) -> int | None:
+        return context if fixed else min(max(context or 0, 512), longest or 2**31)

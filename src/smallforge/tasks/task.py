@@ -1,0 +1,92 @@
+"""What a task has to say, and what it gets for saying nothing: next-token prediction."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+from torch import nn
+
+from smallforge.config.request import Flat
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.sequences import Sequences
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.loss import evaluate
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.specs import ModelSpec
+from smallforge.runs.log import Row
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
+from smallforge.tasks.next_token import NextTokenLoss
+
+
+class Validation(NamedTuple):
+    """A model, and the rows to score it on."""
+
+    model: LanguageModel
+    examples: Examples
+    vocabulary: Vocabulary
+    settings: Settings
+    machine: Machine
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    """As a run records it."""
+    length: ClassVar[Flat]
+    """How long to train when the user does not say."""
+    running_text: ClassVar[bool] = False
+    """Whether its rows are windows, whose length and number are ours to choose."""
+    safe_passes: ClassVar[float] = 4
+    """Past this many passes over the data, more time tends to mean more memorising."""
+    pipeline_tag: ClassVar[str] = "text-generation"
+
+    def claims(self, settings: Settings, corpus: Corpus) -> bool:
+        """Whether this is the task that the user means."""
+        return corpus.kind == self.name
+
+    @abstractmethod
+    def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+        """The rows of one side, which make the batches. Too few are refused."""
+
+    def model_defaults(self, corpus: Corpus, spec: ModelSpec, from_base: bool) -> Flat:
+        """Values under `model`. Like `defaults`, they hold only where the user gave none."""
+        return {}
+
+    def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        return {}
+
+    def seq_len(self, context: int | None, longest: int | None, fixed: bool) -> int | None:
+        """For a model that is made for `context` positions, and can read `longest`."""
+        return context or (longest and min(longest, 256))
+
+    def objective(
+        self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings
+    ) -> nn.Module:
+        """Called as `NextTokenLoss` is. The loop divides its sums by the examples' targets."""
+        return NextTokenLoss(model, vocabulary.size, settings.training.label_smoothing)
+
+    def scores(self, val: Validation) -> Row:
+        """What an evaluation adds to the log."""
+        scores = loss_scores(val, val.settings.evaluation.max_tokens)
+        return {k if k in ("C", "H", "R") else f"val_{k}": v for k, v in scores.items()}
+
+
+def loss_scores(val: Validation, max_tokens: int | None) -> dict[str, Any]:
+    chosen = val.settings.evaluation
+    batches = val.examples.evaluation_batches(chosen.batch_size or 1, max_tokens, chosen.part)
+    return evaluate(val.model, val.examples, batches, val.vocabulary, val.machine)
+
+
+def purpose_of(side: Side) -> str:
+    return "training" if side == "train" else "validation"
+
+
+def refuse_empty(rows: Sequences, name: str, side: Side) -> Sequences:
+    if not len(rows):
+        raise InputError(
+            f"No row of {name} is left for {purpose_of(side)}: {rows.dropped} do not fit "
+            f"in {rows.seq_len} tokens. Raise --seq-len, or add rows."
+        )
+    return rows

@@ -1,0 +1,49 @@
+"""Sentence pairs: the translation is the target."""
+
+from typing import ClassVar
+
+from smallforge.config.request import Flat, under
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.sequences import Sequences
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.models.specs import ModelSpec
+from smallforge.runs.log import Row
+from smallforge.tasks.task import Task, Validation, refuse_empty
+
+_SIZES = {"tiny": 0, "mini": 100_000, "small": 4_000_000, "base": 40_000_000}
+"""The tokens of data from which each size is the default."""
+
+
+class Translation(Task):
+    name, pipeline_tag = "pairs", "translation"
+    length: ClassVar[Flat] = {"training.epochs": 10.0}
+    safe_passes = 20
+
+    def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+        stored = corpus.side(side)
+        rows = Sequences(stored, settings.training.seq_len, corpus.vocabulary.pad_id, None)
+        return refuse_empty(rows, stored.name, side)
+
+    def model_defaults(self, corpus: Corpus, spec: ModelSpec, from_base: bool) -> Flat:
+        wanted = {"dropout": 0.1} | (
+            {"shared_vocabulary": False} if corpus.vocabulary.target else {}
+        )
+        values = under("model", **{k: v for k, v in wanted.items() if k in spec.options})
+        reached = [s for s, n in _SIZES.items() if len(corpus.train.ids) >= n and s in spec.sizes]
+        return values | ({"model.size": reached[-1]} if reached and not from_base else {})
+
+    def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        by_tokens = (
+            {"training.batch_tokens": 1536} if settings.training.is_open("batch_size") else {}
+        )
+        each_epoch = under("evaluation", each_epoch=True, every=0)
+        return by_tokens | each_epoch | {"training.label_smoothing": 0.1}
+
+    def scores(self, val: Validation) -> Row:
+        if val.settings.evaluation.metric == "loss":
+            return super().scores(val)
+        from smallforge.evaluation.translation import validation_scores
+
+        return super().scores(val) | validation_scores(*val)

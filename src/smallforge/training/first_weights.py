@@ -1,0 +1,49 @@
+"""A model as it stands before the first step: fresh or from a base, sharded, adapted."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from smallforge.config.settings import Settings
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.lora import vocabulary_layers
+from smallforge.models.specs import ModelSpec
+from smallforge.runs.assembly import adapt
+from smallforge.runs.bases import Base, load_base
+from smallforge.runs.record import Origin
+from smallforge.runs.tensors import Tensors, weights_of
+from smallforge.system.machine import Machine
+from smallforge.training.parallel import sharding_blocks
+
+KeepBase = Callable[[Tensors], None]
+"""Gets the weights that adapters will leave frozen, unless a library can supply them again."""
+
+
+class Built(NamedTuple):
+    model: LanguageModel
+    origin: Origin
+
+
+def build_first(
+    settings: Settings,
+    spec: ModelSpec,
+    vocabulary: Vocabulary,
+    base: Base | None,
+    machine: Machine,
+    keep_base: KeepBase,
+) -> Built:
+    torch.manual_seed(settings.training.seed)
+    with sharding_blocks(settings, machine):
+        model = spec.build(settings, vocabulary)
+    origin = load_base(model, base, settings, vocabulary) if base else Origin()
+    if not settings.lora.enabled:
+        return Built(model.to(machine.device), origin)
+    if not base:
+        origin = Origin(
+            fresh=[f"{n}.weight" for n in vocabulary_layers(model.core, vocabulary.size)]
+        )
+    if not origin.base_checksum:
+        keep_base(weights_of(model.core))
+    return Built(adapt(model, settings, vocabulary, origin, machine.device), origin)
