@@ -100,7 +100,7 @@ def large_vocabulary() -> None:
     step = our_loop("gpt", "mini", 50_257, 8, 256).train_step
 
     def all_at_once() -> None:
-        with patch("smallforge.training.objective._LARGE_VOCABULARY", 10**9):
+        with patch("smallforge.tasks.next_token._LARGE_VOCABULARY", 10**9):
             step()
 
     calls = {"chunked": step, "all_at_once": all_at_once}

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from smallforge.config.settings import OptimizerSettings
+from smallforge.models.parameter_groups import parameter_groups
 from smallforge.training.newton_schulz import orthogonalise
 from smallforge.training.optimizer import Optimizer
 from smallforge.training.schedule import Schedule, warmup_steps
@@ -104,3 +105,9 @@ def test_the_table_is_emptied_about_once_a_pass_and_its_last_stretch_is_whole(pe
     lengths = [end - start for start, end in zip(starts, [*starts[1:], steps], strict=True)]
     assert max(lengths) <= 1.02 * per_pass + 1
     assert len(lengths) == 1 or lengths[-1] == per_pass
+
+
+def test_a_matrix_as_long_as_the_vocabulary_is_not_taken_for_a_head():
+    groups = parameter_groups(random_model("translator", vocab_size=64), 64)
+    assert set(groups.decayed) == {"embedding.tokens.weight"}
+    assert any(name.startswith("decoder.") and len(w) == 64 for name, w in groups.matrices.items())

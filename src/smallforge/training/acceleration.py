@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from smallforge.models.kernels import choose_kernels
-from smallforge.models.language_model import Decoder
 from smallforge.system.console import log
 from smallforge.training.loop import Loop
 from smallforge.training.parallel import share_gradients
@@ -26,7 +25,7 @@ def accelerate(loop: Loop) -> None:
             block.forward = _recomputed(block, block.forward)
     if training.compile and _can_compile(machine.device):
         # Blocks alike share one compiled graph, which takes a fraction of the whole model's time.
-        for block in blocks if isinstance(model, Decoder) else [model.core]:
+        for block in blocks if model.uniform else [model.core]:
             block.compile()
         loop.objective.compiles_loss = machine.device.type == "cuda"  # type: ignore[assignment]
     choose_kernels(model, machine.device)

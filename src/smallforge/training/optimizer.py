@@ -6,7 +6,6 @@ over a second.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,53 +13,12 @@ from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
 from smallforge.config.settings import OptimizerSettings
-from smallforge.layers.embedding import NgramTable
+from smallforge.models.parameter_groups import parameter_groups
 from smallforge.system.shards import is_sharded, local, own_rows, whole
 from smallforge.training.newton_schulz import orthogonalise
 
 Named = dict[str, nn.Parameter]
 _MUON_BATCH = 2**25  # weights that are orthogonalised at once
-
-
-@dataclass
-class Groups:
-    """A model's trainable parameters, by the rule that updates them."""
-
-    matrices: Named
-    """The weights of hidden linear layers."""
-    decayed: Named
-    """Embeddings, heads and other weights with more than one dimension."""
-    undecayed: Named
-    """Norms, gains, biases and adapters."""
-    tables: Named
-
-    @classmethod
-    def of(cls, model: nn.Module, vocab_size: int) -> "Groups":
-        modules = list(model.modules())
-        tables = {id(m.weight) for m in modules if isinstance(m, NgramTable)}
-        lookups = {id(m.weight) for m in modules if isinstance(m, nn.Embedding)}
-        groups = cls({}, {}, {}, {})
-        for name, weight in model.named_parameters():
-            if not weight.requires_grad:
-                continue
-            if id(weight) in tables:
-                group = groups.tables
-            elif sum(size > 1 for size in weight.shape) < 2 or _is_undecayed(name):
-                group = groups.undecayed
-            elif weight.ndim > 2 or id(weight) in lookups or _is_head(name, weight, vocab_size):
-                group = groups.decayed
-            else:
-                group = groups.matrices
-            group[name] = weight
-        return groups
-
-
-def _is_undecayed(name: str) -> bool:
-    return "lora_" in name or name.rpartition(".")[2].endswith(("bias", "gain", "frequencies"))
-
-
-def _is_head(name: str, weight: Tensor, vocab_size: int) -> bool:
-    return name.endswith("head.weight") or (len(weight) == vocab_size and "blocks." not in name)
 
 
 class Optimizer:
@@ -69,7 +27,7 @@ class Optimizer:
     ) -> None:
         """`dtype` is what Muon's matrix products run in."""
         self.settings, self.dtype = settings, dtype
-        self.groups = groups = Groups.of(model, vocab_size)
+        self.groups = groups = parameter_groups(model, vocab_size)
         if settings.name == "adamw":
             groups.decayed, groups.matrices = groups.decayed | groups.matrices, {}
         self.parameters = groups.matrices | groups.decayed | groups.undecayed | groups.tables
