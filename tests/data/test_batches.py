@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from smallforge.config.settings import DataSettings, Settings, TrainingSettings
 from smallforge.data.batches import IGNORE, Feed
 from smallforge.data.corpus import load_corpus
+from smallforge.data.in_memory import store_rows
 from smallforge.data.order import Shuffle
 from smallforge.data.windows import Synthetic, Windows
-from smallforge.system.disk_cache import store_rows
 from smallforge.tasks.chat import Chat
 
 

@@ -8,6 +8,7 @@ from smallforge.config.layering import FLAGS
 from smallforge.config.request import validate
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
+from smallforge.data.in_memory import as_spec
 from smallforge.data.pairs import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
@@ -16,11 +17,11 @@ from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
 from smallforge.runs.assembly import Loaded
+from smallforge.runs.log import by_source
 from smallforge.system.console import log
-from smallforge.system.disk_cache import as_spec
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
-from smallforge.tasks.registry import task_for
+from smallforge.tasks.registry import examples_of, task_for
 
 _COLUMNS = ("text_column", "prompt_column", "response_column")
 OnText = Callable[[str], object] | None
@@ -108,11 +109,13 @@ class Run:
         vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
         earlier = self.record["tokens_in_cache"] if dataset is None else None
         corpus = load_corpus(data, vocabulary, whole=dataset is not None, earlier=earlier)
-        examples = task_for(settings, corpus).examples(corpus, "val", settings)
+        examples = examples_of(task_for(settings, corpus), corpus, "val", settings)
         examples.warn_of_dropped_rows("evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
         machine = Machine(next(self.model.parameters()).device)
         scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)
+        if losses := by_source(scores, "loss"):
+            scores = {k: v for k, v in scores.items() if "/" not in k} | {"loss_by_source": losses}
         if self.model.translates:
             from smallforge.evaluation.translation import translation_scores
 
@@ -125,10 +128,11 @@ class Run:
     def _pairs(self, data: Any, examples: Any, whole: bool) -> Iterator[Pair]:
         """A file is read again, so that long pairs count and references are exactly as written."""
         if whole:
-            items = open_source(data.dataset, data, validation=data.is_open("split")).items()
-            yield from (item for item in items if isinstance(item, Pair))
+            for spec in data.datasets:
+                items = open_source(spec, data, validation=data.is_open("split")).items()
+                yield from (item for item in items if isinstance(item, Pair))
             return
-        for key in range(len(examples)):
+        for key in sorted(examples.evaluation_keys()):
             source, target, _ = examples.example(key)
             yield Pair(self.tokenizer.decode(source), self.vocabulary.output.decode(target))
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from smallforge.config.layering import from_flags, parse_overrides, resolve
 from smallforge.config.paths import absolute
 from smallforge.config.request import Request
+from smallforge.data.in_memory import as_spec
 from smallforge.jobs import job
 from smallforge.jobs.hooks import EpochCallback, Hooks
 from smallforge.jobs.result import Result
 from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import READY_MODULE, CustomCode
 from smallforge.system import downloads
-from smallforge.system.disk_cache import as_spec
 from smallforge.system.errors import InputError
 from smallforge.system.files import refuse_filled, replacing
 
@@ -41,8 +41,9 @@ def train(
 ) -> Any:
     """Train a model, and return its scores and folder.
 
-    `dataset` and `val_dataset` may also be a `datasets.Dataset` or a list of rows. `model` may be
-    a ready `nn.Module`, which ends up with the best weights. `set` takes a dict by `section.key`.
+    `dataset` and `val_dataset` may also be a DataFrame, a `datasets.Dataset`, a list of rows, or
+    a list of paths and tables to `mix`. `model` may be a ready `nn.Module`, which ends up with the
+    best weights. `set` takes a dict by `section.key`.
     `started` is the `time.monotonic()` from which `max_minutes` counts, by default now.
     Returns a `Result`; with `dry_run` the `RunPlan`, and with `preview` a few marked examples.
     """
@@ -119,7 +120,13 @@ def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any
     from smallforge.data.corpus import load_corpus
 
     destination = refuse_filled(Path(output_dir).expanduser())
-    corpus = load_corpus(settings_of(dataset, None, options).data)
+    data = settings_of(dataset, None, options).data
+    if max(len(data.datasets), len(data.val_datasets)) > 1:
+        raise InputError(
+            "prepare takes one --dataset. Prepare the first, and the others with its folder as "
+            "--tokenizer; train can then mix the folders."
+        )
+    corpus = load_corpus(data)
     if corpus.kind != "text" or corpus.folder is None:
         raise InputError(
             "prepare is for running text. Give this data to train or finetune as it is."

@@ -18,6 +18,7 @@ from smallforge.cli import (
     models,
     prepare,
     probe,
+    repeats,
     share,
     train,
     translate,
@@ -48,7 +49,7 @@ for name, command in {
     "prepare": prepare.prepare,
     "models": models.models,
 }.items():
-    app.command(name)(command)  # type: ignore[type-var]
+    app.command(name, cls=repeats.Command)(command)  # type: ignore[type-var]
 app.add_typer(probe.app, name="probe")
 
 

@@ -9,6 +9,7 @@ import typer
 
 from smallforge.config.layering import FLAGS
 from smallforge.config.settings import FIELDS
+from smallforge.data.in_memory import Specs
 
 Command = Callable[..., None]
 RunPath = Annotated[
@@ -28,7 +29,7 @@ READING = (
     "dataset subset split encoding text_column prompt_column response_column "
     "source_lang target_lang token_dtype"
 )
-DATA = {"Data": f"{READING} val_dataset tokenizer target_tokenizer"}
+DATA = {"Data": f"{READING} mix val_dataset tokenizer target_tokenizer"}
 LAYERS = {"Settings": "recipe config set"}
 LENGTH = {"Length": "max_steps max_tokens epochs max_minutes patience"}
 STEP = {
@@ -75,6 +76,8 @@ def with_flags(panels: dict[str, str]) -> Callable[[Command], Command]:
                 for name, value in values.items()
                 if value is not None or name in signature.parameters
             }
+            for name in typed.keys() & {"dataset", "val_dataset"}:
+                typed[name] = Specs(typed[name])
             command(**typed)
 
         call.__name__, call.__doc__ = command.__name__, command.__doc__
@@ -91,6 +94,7 @@ def _flag(name: str, panel: str) -> inspect.Parameter:
     else:
         field = FIELDS[FLAGS[name]]
         kind, text = _plain(field.annotation), (field.description or "").replace("`", "")
+        kind = list[str] if name in ("dataset", "val_dataset") else kind
     spellings = _SPELLINGS.get(name, [f"--{name.replace('_', '-')}"])
     option = typer.Option(*spellings, help=text, rich_help_panel=panel, show_default=False)
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]

@@ -25,7 +25,15 @@ def show(result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(finite(result)))
     else:
-        print(printable(table([_line(k, v) for k, v in result.items() if v is not None])))
+        print(printable(table([_line(k, v) for k, v in _flat(result) if v is not None])))
+
+
+def _flat(result: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in result.items():
+        if name.endswith("_by_source") and value:
+            yield from ((f"{name.removesuffix('_by_source')}/{k}", v) for k, v in value.items())
+        else:
+            yield name, value
 
 
 def _line(name: str, value: Any) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from smallforge.api import experiments
-from smallforge.cli import output
+from smallforge.cli import output, repeats
 from smallforge.cli.options import Json, Subject, TrustCode, with_flags
 
 app = typer.Typer(no_args_is_help=True, help="What can a model remember, and how far?")
@@ -27,7 +27,7 @@ def _probe(kind: str, model: str, plot: Path | None, json: bool, flags: dict[str
         save_figure(probe_figure(result), plot)
 
 
-@app.command()
+@app.command(cls=repeats.Command)
 @with_flags(_TEXT)
 def needle(
     model: Subject,
@@ -50,7 +50,7 @@ def needle(
     )
 
 
-@app.command()
+@app.command(cls=repeats.Command)
 @with_flags(_TEXT)
 def length(
     model: Subject,
@@ -64,7 +64,7 @@ def length(
     _probe("length", model, plot, json, flags | {"trials": trials, "trust_code": trust_code})
 
 
-@app.command()
+@app.command(cls=repeats.Command)
 @with_flags({"Training": "size max_steps batch_size lr seed device set"})
 def recall(
     model: Subject,

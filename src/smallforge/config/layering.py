@@ -17,7 +17,7 @@ LIMITS = tuple(f"training.{key}" for key in ("max_steps", "max_tokens", "epochs"
 _SAME_NAME = {
     "model": "size",
     "data": "dataset val_dataset subset split encoding text_column prompt_column response_column "
-    "source_lang target_lang tokenizer target_tokenizer token_dtype",
+    "mix source_lang target_lang tokenizer target_tokenizer token_dtype",
     "training": "max_steps max_tokens epochs max_minutes batch_size batch_tokens seq_len "
     "grad_accum seed device compile parallel carry_state patience allow_leak",
     "optimizer": "lr",
@@ -62,6 +62,8 @@ def from_flags(flags: Mapping[str, Any]) -> Flat:
         elif name not in FLAGS:
             raise InputError(f"There is no option {name}. {suggestion(name, FLAGS)}")
         elif value is not None:
+            if flat.get(FLAGS[name], value) != value:
+                raise InputError(f"{name} sets {FLAGS[name]}, which is set already. Give it once.")
             flat[FLAGS[name]] = os.fspath(value) if isinstance(value, os.PathLike) else value
     return flat
 
@@ -69,19 +71,23 @@ def from_flags(flags: Mapping[str, Any]) -> Flat:
 def parse_overrides(overrides: Iterable[str] | Mapping[str, Any]) -> Flat:
     if isinstance(overrides, Mapping):
         return flatten(overrides, "set")
-    flat = {}
+    flat: Flat = {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise InputError(f"--set {override} should read section.key=value.")
         key = _canonical(key, "--set")
         kind = FIELDS[key].annotation if key in FIELDS else None
-        if kind in (str, str | None) and text != "null":
-            flat[key] = text
-        elif get_origin(kind) in (list, tuple):
-            flat[key] = parse_yaml(text if text.startswith("[") else f"[{text}]", f"--set {key}")
-        else:
-            flat[key] = parse_yaml(text, f"--set {key}")
+        is_name = kind == str | list[str] | None and not text.startswith("[")
+        value: Any = text
+        if get_origin(kind) in (list, tuple):
+            value = parse_yaml(text if text.startswith("[") else f"[{text}]", f"--set {key}")
+        elif not (kind in (str, str | None) or is_name or key == "data.mix") or text == "null":
+            value = parse_yaml(text, f"--set {key}")
+        elif key == "data.mix":
+            value = text.strip("[]")
+        if flat.setdefault(key, value) != value:
+            raise InputError(f"--set gives {key} twice. Remove one.")
     return flat
 
 

@@ -1,8 +1,9 @@
 """Every setting, with its default. The reference in the manual is generated from this file."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
 Count = Annotated[int, Field(gt=0)]
@@ -10,6 +11,25 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+MOST_DATASETS = 2000
+
+
+def _specs(value: Any) -> Any:
+    """One data set is stored as its name, however it was given."""
+    if not isinstance(value, list | tuple):
+        return value
+    if len(value) > MOST_DATASETS:
+        raise ValueError(f"name at most {MOST_DATASETS} data sets, or else their folder")
+    return list(value) if len(value) > 1 else next(iter(value), None)
+
+
+def _weights(value: Any) -> Any:
+    if isinstance(value, str):
+        return re.split(r"\s*[,:\s]\s*", value.strip())
+    return [value] if isinstance(value, int | float) else value
+
+
+Specs = Annotated[str | list[str] | None, BeforeValidator(_specs)]
 
 
 class Section(BaseModel):
@@ -48,10 +68,12 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    dataset: str | None = None
-    """A file, folder, glob, built-in name or Hub data set."""
-    val_dataset: str | None = None
-    """Validation data. Without it, a part of `dataset` is held out."""
+    dataset: Specs = None
+    """A file, folder, glob, built-in name or Hub data set. May be repeated."""
+    mix: Annotated[list[Positive] | None, BeforeValidator(_weights)] = None
+    """A weight for each data set's share of the rows, as 3,1. Without it, each row once a pass."""
+    val_dataset: Specs = None
+    """Validation data. May be repeated. Without it, a part of each `dataset` is held out."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share to hold out. By default 5%, and at most about 2 MB."""
     val_rows: Count = 500
@@ -63,7 +85,7 @@ class DataSettings(Section):
     split: str = "train"
     """The split of a Hub data set to train on."""
     max_bytes: Count | None = None
-    """Read no more training text than this."""
+    """Read no more of each data set than this."""
     encoding: str = "utf-8"
     """The encoding of text files."""
     text_column: str | None = None
@@ -88,6 +110,18 @@ class DataSettings(Section):
     """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
     reader_version: Annotated[int, Field(ge=1, le=2)] = 2
     """1 reads data as smallforge 0.1.0 did, so that the runs it began keep their tokens."""
+
+    @property
+    def datasets(self) -> list[str]:
+        return _listed(self.dataset)
+
+    @property
+    def val_datasets(self) -> list[str]:
+        return _listed(self.val_dataset)
+
+
+def _listed(specs: str | list[str] | None) -> list[str]:
+    return specs if isinstance(specs, list) else [specs] if specs else []
 
 
 class TrainingSettings(Section):

@@ -86,6 +86,10 @@ class Examples(ABC):
     def warn_of_dropped_rows(self, purpose: str) -> None:  # noqa: B027
         """The same as a warning, if any were."""
 
+    def source_of(self, keys: Keys) -> str | None:
+        """Which of several sources an evaluation batch is from."""
+        return None
+
     def refine(self, keys: Keys) -> list[Keys]:
         """A micro-batch, cut further where that saves padding."""
         return [keys]

@@ -1,7 +1,7 @@
 """From spooled text to a folder of token files."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,11 +29,18 @@ def kind_of(spool: Spool, data: DataSettings) -> str:
 
 
 def learn_vocabulary(
-    spool: Spool, data: DataSettings, tokenizer: Tokenizer | None, target: Tokenizer | None
+    spool: Spool,
+    data: DataSettings,
+    tokenizer: Tokenizer | None,
+    target: Tokenizer | None,
+    others: Sequence[Spool] = (),
 ) -> Vocabulary:
-    """Learn the tokenizers that do not exist yet, from the training side alone."""
+    """Learn the tokenizers that do not exist yet, from the training side alone.
 
-    def texts(languages: slice) -> Iterator[str]:
+    `others` are more sources, of the same kind or plain text.
+    """
+
+    def texts(spool: Spool, languages: slice) -> Iterator[str]:
         if spool.is_text:
             yield from (piece.text for piece in spool.pieces())
             return
@@ -45,8 +52,11 @@ def learn_vocabulary(
 
     def learn(spec: str, languages: slice) -> Tokenizer:
         # A sentence is short, so a translator gains more from whole words than running text does.
-        size = spool.bytes * (4 if data.source_lang else 1)
-        return learn_tokenizer(spec, lambda: texts(languages), size)
+        spools = (spool, *others)
+        size = sum(each.bytes for each in spools) * (4 if data.source_lang else 1)
+        return learn_tokenizer(
+            spec, lambda: (t for each in spools for t in texts(each, languages)), size
+        )
 
     if data.target_tokenizer and target is None:
         target = learn(data.target_tokenizer, slice(1, 2))

@@ -34,3 +34,15 @@ class Shuffle:
             mixed = (mixed ^ (mixed >> 31)) * 0xBF58476D1CE4E5B9
             left, right = right, left ^ ((mixed >> 32) & mask)
         return ((left << self._half) | right).astype(np.uint64)
+
+
+def interleaved(shares: NDArray[np.float64], count: int) -> list[int]:
+    """How many of the first `count` rows each source gives, when all are spread evenly.
+
+    Row k of a source is due at (k + 1/2) / share, and rows are taken as they fall due.
+    """
+    surely = np.maximum(np.floor((count - len(shares)) * shares), 0).astype(np.int64)
+    left = count - int(surely.sum())
+    due = (surely[:, None] + np.arange(left) + 0.5) / shares[:, None]
+    takers = np.argsort(due, axis=None, kind="stable")[:left] // max(left, 1)
+    return list(map(int, surely + np.bincount(takers, minlength=len(shares))))

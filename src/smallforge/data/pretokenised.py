@@ -28,13 +28,12 @@ def find_token_file(spec: str, side: str) -> Path | None:
 def load_token_files(
     path: Path, data: DataSettings, given: Vocabulary | None, whole: bool
 ) -> Corpus:
-    assert data.dataset
     paths = [path]
     if data.val_dataset and not whole:
-        if (val_path := find_token_file(data.val_dataset, "val")) is None:
+        if (val_path := find_token_file(data.val_datasets[0], "val")) is None:
             raise InputError(f"{path} holds token ids, so --val-dataset must be a .bin file too.")
         paths.append(val_path)
-    elif not whole and (val_path := find_token_file(data.dataset, "val")) not in (path, None):
+    elif not whole and (val_path := find_token_file(data.datasets[0], "val")) not in (path, None):
         paths.append(path.with_name("val.bin"))
     descriptions = [token_files.describe(each) for each in paths]
     tokenizer = _tokenizer_of_files(paths, descriptions, data, given)

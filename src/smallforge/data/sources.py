@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from smallforge.data import formats, hub_datasets
 from smallforge.data.folders import list_files, partner
 from smallforge.data.pair_files import aligned_files, read_aligned
 from smallforge.data.shapes import Item
+from smallforge.system.console import log
 from smallforge.system.errors import InputError, suggestion
 from smallforge.system.files import open_text, refuse_nul
 
@@ -44,20 +45,40 @@ class Source:
     """The validation files of a folder that is split."""
 
 
+def open_with_validation(
+    spec: str, data: DataSettings, sides: Collection[str]
+) -> tuple[Source, Source | None]:
+    """A source and, where it is to give both sides, any validation data that goes with it."""
+    is_scored = "train" not in sides
+    source = open_source(
+        spec, data, validation=is_scored and (data.is_open("split") or bool(data.val_dataset))
+    )
+    val = None
+    if len(sides) == 2:
+        is_short_name = source.streamed and spec.lower() in hub_datasets.SHORT_NAMES
+        if specs := data.val_datasets or [spec] * is_short_name:
+            val = open_source(specs[0], data, validation=True)
+        elif val := source.val:
+            log.info("Validating on %s.", val.name)
+    for line in (*source.left_out, *(val.left_out if val else ())):
+        log.warning("%s", line)
+    return source, val
+
+
 def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> Source:
     if spec == "python-docs" and not os.path.exists(spec):
         return _python_docs()
     if spec == "python-code" and not os.path.exists(spec):
-        return _files(spec, standard_library(), DataSettings())
+        return open_files(spec, standard_library(), DataSettings())
     if aligned := aligned_files(spec, data):
         size = sum(path.stat().st_size for path in aligned)
         return Source(spec, lambda: read_aligned(aligned, data.encoding), stamps(aligned), size)
     if listing := list_files(spec, data, validation):
-        source = _files(spec, listing.files, data)
+        source = open_files(spec, listing.files, data)
         source.left_out = listing.account()
         if files := listing.val_files:
             name = str(files[0]) if len(files) == 1 else f"the validation files of {spec}"
-            source.val = _files(name, files, data)
+            source.val = open_files(name, files, data)
         return source
     if stream := hub_datasets.locate(spec, data, validation=validation):
         shapes = formats.shapes_of(data)
@@ -84,7 +105,7 @@ def stamps(paths: list[Path]) -> list[object]:
     ]
 
 
-def _files(name: str, paths: list[Path], data: DataSettings) -> Source:
+def open_files(name: str, paths: list[Path], data: DataSettings) -> Source:
     shapes, notes = formats.shapes_of(data), list[str]()
     aligned = {p: pair for p in paths if data.reader_version > 1 and (pair := partner(p, data))}
 

@@ -49,7 +49,7 @@ class Spool:
         self._fraction = 0.0
         self._threshold = 0
         self._cut_files = self._cut_all = False
-        self._left_out: Container[int] = ()
+        self._left_out: set[int] = set()
         expected = min(filter(None, (source.size, max_bytes)), default=None)
         with progress("Reading") as update:
             for item in source.items():
@@ -144,13 +144,28 @@ class Spool:
         rows = min(rows, max(self.kinds.total() // 5, 1))
         self._held = {record.digest for _, record in zip(range(rows), self.records(), strict=False)}
 
-    def leave_out(self, other: "Spool") -> int:
-        """Drop what `other` has too, unless that is everything. Returns how many it shares."""
-        digests = {record.digest for record in other.records()}
-        shared = sum(record.digest in digests for record in self.records())
-        if shared < self.kinds.total():
-            self._left_out = digests
-        return shared
+    def digests(self, side: Side) -> set[int]:
+        """Of the records that lie wholly on one side."""
+        whole = (record for record in self.records() if not self._gives_tail(record))
+        return {record.digest for record in whole if self._is_held(record) == (side == "val")}
+
+    def leave_out(self, digests: set[int]) -> tuple[int, bool]:
+        """Drop those from the training side, unless that is all of it. Returns how many it has,
+        and whether they are all."""
+        shared, total, found = 0, 0, set()
+        for record in self.records():
+            if record.digest not in self._left_out and not self._is_held(record):
+                total += 1
+                if record.digest in digests:
+                    shared += 1
+                    found.add(record.digest)
+        if shared < total:
+            self._left_out |= found
+        return shared, shared == total
+
+    def _is_held(self, record: Record) -> bool:
+        chosen = record.digest % _BUCKETS < self._threshold or record.digest in self._held
+        return chosen and not self._gives_tail(record)
 
     def _gives_tail(self, record: Record) -> bool:
         long = record.size > _LONG_FILE or self.kinds.total() < _FEW_FILES
@@ -164,7 +179,7 @@ class Spool:
             if self._gives_tail(record):
                 cut -= round(record.size * self._fraction)
                 cut += _first_break(self._read(cut, min(200, (end - cut) // 2 + 3, end - cut)))
-            elif record.digest % _BUCKETS < self._threshold or record.digest in self._held:
+            elif self._is_held(record):
                 cut = record.start
             start, stop = (record.start, cut) if side == "train" else (cut, end)
             if start < stop:

@@ -1,6 +1,6 @@
 """Tokenised data, as the rest of smallforge sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +32,12 @@ class Corpus:
     folder: Path | None = None
     max_bytes: int | None = None
     """The limit on how much was read."""
+    parts: dict[str, dict[str, "Corpus"]] = field(default_factory=dict)
+    """Several sources, by side and then by name. `train` and `val` are then the largest's."""
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(len(each.train.ids) for each in self.parts.get("train", {"": self}).values())
 
     def side(self, name: str) -> Stored:
         return self.train if name == "train" else self.val

@@ -32,7 +32,7 @@ def entry_for(
     earlier: str | None,
 ) -> Path:
     """`earlier` is the entry that a run began with, which serves while the data is unchanged."""
-    settings = data.model_dump(exclude={"train_on"})
+    settings = data.model_dump(exclude={"train_on", "mix"})
     if data.reader_version == 1:
         settings = {key: settings[key] for key in _FIRST_READER_KEYS.split()}
     stem = cache_path([each and each.identity for each in sources], settings, whole)
@@ -42,12 +42,17 @@ def entry_for(
     return next(begun, stem.with_name(f"{stem.name}-{by_tokenizer.name[:16]}"))
 
 
-def read_entry(folder: Path) -> tuple[dict[str, Any], Vocabulary, dict[str, Stored]]:
-    """Its description, its vocabulary and its sides. Any damage is an `InputError`."""
+def read_entry(
+    folder: Path, places: list[str]
+) -> tuple[Vocabulary, list[tuple[dict[str, Any], dict[str, Stored]]]]:
+    """The vocabulary, and each source's description and sides. Damage is an `InputError`."""
     try:
-        meta = read_json(folder / META)
-        names = [side for side in ("train", "val") if f"{side}_tokens" in meta]
-        return meta, Vocabulary.load(folder), {side: _side(folder, side, meta) for side in names}
+        sources = []
+        for place in (folder / name for name in places):
+            meta = read_json(place / META)
+            names = [side for side in ("train", "val") if f"{side}_tokens" in meta]
+            sources.append((meta, {side: _side(place, side, meta) for side in names}))
+        return Vocabulary.load(folder / places[0]), sources
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is damaged: {error}.") from None
 

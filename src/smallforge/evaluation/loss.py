@@ -50,13 +50,15 @@ def evaluate(
     sums: defaultdict[str, float] = defaultdict(float)
     with evaluating(model, machine), machine.autocast():
         for first in range(0, len(batches), machine.ranks):
-            batch = examples.collate(batches[min(first + machine.rank, len(batches) - 1)])
+            keys = batches[min(first + machine.rank, len(batches) - 1)]
+            batch = examples.collate(keys)
             if first + machine.rank >= len(batches):  # a sharded model needs every rank to call it
                 batch = batch.unscored()
             sums["bytes"] += count_bytes(batch, vocabulary)
-            for name, value in _batch_sums(
-                model, batch.to(machine.device), vocabulary.size
-            ).items():
+            found = _batch_sums(model, batch.to(machine.device), vocabulary.size)
+            if source := examples.source_of(keys):
+                found |= {f"{name}/{source}": found[name] for name in ("loss", "tokens")}
+            for name, value in found.items():
                 sums[name] += value
     total = machine.sum_figures(sums)
     tokens = total["tokens"]
@@ -71,6 +73,11 @@ def evaluate(
         "H": total["entropy"] / tokens,
         "R": math.sqrt(max(total["top_squared"] / tokens - top**2, 0)) / top,
         **{name[1:]: value / tokens for name, value in total.items() if name.startswith(".")},
+        **{
+            name: value / total[name.replace("loss", "tokens", 1)]
+            for name, value in total.items()
+            if name.startswith("loss/")
+        },
     }
 
 

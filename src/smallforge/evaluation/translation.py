@@ -7,6 +7,7 @@ from sacrebleu.metrics import BLEU, CHRF
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.data.languages import script_of
+from smallforge.data.mixture import Mixture
 from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluating
@@ -40,7 +41,7 @@ def validation_scores(
     machine: Machine,
 ) -> dict[str, float]:
     """Greedy translations of the validation pairs, for choosing the best weights."""
-    assert isinstance(val, Sequences)
+    assert isinstance(val, Sequences | Mixture)
     keys = [
         key for batch in val.evaluation_batches(1, settings.evaluation.max_tokens) for key in batch
     ]

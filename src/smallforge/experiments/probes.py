@@ -51,7 +51,8 @@ def _held_out_text(subject: Subject, settings: Settings) -> Ids:
     corpus = load_corpus(own or given, subject.vocabulary, whole=own is None)
     if corpus.kind != "text":
         raise InputError("This probe needs running text. Name some with --dataset.")
-    return corpus.val.ids
+    parts = corpus.parts.get("val", {}).values()
+    return np.concatenate([part.val.ids for part in parts]) if parts else corpus.val.ids
 
 
 @torch.no_grad()

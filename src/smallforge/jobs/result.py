@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.log import history_of, read_rows
+from smallforge.runs.log import by_source, history_of, read_rows
 from smallforge.system.errors import SmallforgeError
 
 
@@ -24,6 +24,8 @@ class Result:
     tokens_per_second: float
     history: dict[str, list[Any]] = field(repr=False)
     """`step`, `train_loss`, `val_loss` and `lr`, with an entry for each evaluation."""
+    val_loss_by_source: dict[str, float] | None = None
+    """The last `val_loss` of each of several data sets."""
 
 
 def summarise(folder: RunFolder) -> Result:
@@ -48,4 +50,5 @@ def summarise(folder: RunFolder) -> Result:
         train_seconds=last["train_seconds"],
         tokens_per_second=last["tokens"] / last["train_seconds"],
         history=history_of(rows),
+        val_loss_by_source=by_source(last, "val_loss"),
     )

@@ -11,6 +11,7 @@ from smallforge.config.request import Flat, Request
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples, Feed
 from smallforge.data.corpus import load_corpus
+from smallforge.data.mixture import Mixture
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.jobs.hooks import Hooks
 from smallforge.models.language_model import LanguageModel
@@ -95,6 +96,8 @@ def _ready(
     train, val = facts.examples(settings), facts.examples(settings, "val")
     train.warn_of_dropped_rows("training")
     val.warn_of_dropped_rows("validation")
+    if isinstance(train, Mixture):
+        log.info("%s", train.describe_shares())
     if (limit := settings.evaluation.max_tokens) and limit < val.tokens:
         log.info(f"Each evaluation scores about {limit:,} of {val.tokens:,} validation tokens.")
     feed = Feed(train, settings.training, record.micro_batches, machine.rank, machine.ranks)
@@ -166,7 +169,7 @@ def _facts_again(
             f"{error}\nIf the run's data has moved, pass its new place as --dataset."
         ) from None
     if corpus.fingerprint != record.data:
-        names = " or ".join(filter(None, (settings.data.dataset, settings.data.val_dataset)))
+        names = " or ".join(settings.data.datasets + settings.data.val_datasets)
         raise InputError(
             f"The data has changed since this run began: {names}. Put the earlier data back, "
             f"or go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."

@@ -82,7 +82,7 @@ class Budget:
 
     @property
     def _data_tokens(self) -> int:
-        return len(self.facts.corpus.train.ids) or 10**12
+        return self.facts.corpus.train_tokens or 10**12
 
     def _choose_shape(self, request: Request) -> tuple[Request, Speed]:
         """Climb the ladder for as long as the next rung, once timed, gets enough tokens."""

@@ -9,6 +9,7 @@ from smallforge.data.stored import Corpus
 from smallforge.models.specs import ModelSpec
 from smallforge.runs.bases import Base
 from smallforge.system.machine import Machine, has_native_bf16
+from smallforge.tasks.registry import examples_of
 from smallforge.tasks.task import Task
 
 DISK_BYTES_PER_SECOND = 4e8
@@ -36,7 +37,7 @@ class Facts:
     base: Base | None = None
 
     def examples(self, settings: Settings, side: Side = "train") -> Examples:
-        return self.task.examples(self.corpus, side, settings)
+        return examples_of(self.task, self.corpus, side, settings)
 
     def micro_batches(self, settings: Settings) -> int:
         return settings.training.grad_accum * self.hardware.ranks

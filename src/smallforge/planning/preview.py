@@ -2,8 +2,11 @@
 
 from itertools import groupby
 
+import numpy as np
+
 from smallforge.config.settings import Settings
 from smallforge.data.batches import IGNORE, Batch
+from smallforge.data.mixture import Mixture
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.planning.facts import Facts
 
@@ -12,12 +15,18 @@ _SHOWN = 3
 
 def preview_of(settings: Settings, facts: Facts) -> str:
     examples, corpus = facts.examples(settings), facts.corpus
-    keys = examples.evaluation_keys()
-    keys.sort()
     parts = ["The loss falls on what is between ⟦ and ⟧."]
-    for number in range(min(_SHOWN, len(keys))):
-        text = _marked(examples.collate(keys[number : number + 1]), corpus.vocabulary)
-        parts.append(f"--- example {number + 1}\n{text}")
+    sources = {"example": examples}
+    if isinstance(examples, Mixture):
+        sources = {
+            f"{n}, example": s for n, s in zip(examples.names, examples.sources, strict=True)
+        }
+        parts.append(examples.describe_shares())
+    for label, rows in sources.items():
+        keys = np.sort(rows.evaluation_keys())
+        for number in range(min(_SHOWN, len(keys))):
+            text = _marked(rows.collate(keys[number : number + 1]), corpus.vocabulary)
+            parts.append(f"--- {label} {number + 1}\n{text}")
     if dropped := examples.describe_dropped_rows("training"):
         parts.append(dropped)
     return "\n\n".join(parts)

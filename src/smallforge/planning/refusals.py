@@ -31,6 +31,8 @@ def refuse_mismatches(settings: Settings, facts: Facts) -> None:
         )
     if training.carry_state and not (spec.recurrent and text):
         raise InputError("--carry-state needs running text and a recurrent model, such as cozet.")
+    if len(settings.data.datasets) > 1 and (training.carry_state or training.order == "random"):
+        raise InputError("--carry-state and training.order=random need a single --dataset.")
     if training.batch_tokens and text:
         raise InputError(
             "--batch-tokens is for conversations and pairs. For text, use --batch-size."

@@ -16,6 +16,12 @@ def finite(row: Row) -> Row:
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
 
 
+def by_source(row: Row, name: str) -> dict[str, Any] | None:
+    """The figures `name/SOURCE`, which a row has if the data has several sources."""
+    own = {k.removeprefix(f"{name}/"): v for k, v in row.items() if k.startswith(f"{name}/")}
+    return finite(own) or None
+
+
 def append_row(path: Path, row: Row) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(finite(row)) + "\n")

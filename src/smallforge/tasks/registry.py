@@ -1,6 +1,13 @@
 """The tasks. The first that claims a run gets it."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.mixture import Mixture
+from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.system.errors import InputError
 from smallforge.tasks.chat import Chat
@@ -18,6 +25,26 @@ TASKS: list[Task] = [
 
 def task_for(settings: Settings, corpus: Corpus) -> Task:
     return next(task for task in TASKS if task.claims(settings, corpus))
+
+
+def examples_of(task: Task, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+    """Several sources each give the rows that they would alone: text stays in windows."""
+    if not corpus.parts:
+        return task.examples(corpus, side, settings)
+    sources = {}
+    for name, part in corpus.parts[side].items():
+        ids, needed = part.side(side).ids, settings.training.seq_len + 1
+        if part.kind == "text" and side == "val" and len(ids) < 2:
+            continue  # too short to hold any out, and the others give the score
+        if part.kind == "text" and side == "train" and 0 < len(ids) < needed:
+            part = replace(part, train=part.train._replace(ids=np.resize(ids, needed)))
+        own = task if part.kind == corpus.kind else task_for(settings, part)
+        sources[name] = own.examples(part, side, settings)
+    if not sources:
+        raise InputError("The data sets are too short to hold any out. Pass --val-dataset.")
+    return Mixture(
+        sources, settings.data.mix if side == "train" else None, corpus.vocabulary.pad_id
+    )
 
 
 def task_named(name: str) -> Task:

@@ -31,7 +31,7 @@ class Translation(Task):
             {"shared_vocabulary": False} if corpus.vocabulary.target else {}
         )
         values = under("model", **{k: v for k, v in wanted.items() if k in spec.options})
-        reached = [s for s, n in _SIZES.items() if len(corpus.train.ids) >= n and s in spec.sizes]
+        reached = [s for s, n in _SIZES.items() if corpus.train_tokens >= n and s in spec.sizes]
         return values | ({"model.size": reached[-1]} if reached and not from_base else {})
 
     def defaults(self, settings: Settings, from_base: bool) -> Flat:

@@ -145,9 +145,10 @@ class Progress(Callback):
             share, f"{summary}  {row['tokens_per_second']:,.0f} tokens/s  {duration(left)} left"
         )
         if "val_loss" in row:
+            by_source = [name for name in row if name.startswith("val_loss/")]
             names = [
                 name
-                for name in ("val_loss", "val_bpb", "val_bleu", "val_chrf")
+                for name in ("val_loss", "val_bpb", "val_bleu", "val_chrf", *by_source)
                 if row.get(name) is not None
             ]
             scores = "  ".join(f"{name} {row[name]:.3f}" for name in names)
