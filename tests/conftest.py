@@ -1,11 +1,13 @@
 import json
 import os
+import threading
 from typing import NamedTuple
 
 import pytest
 import torch
 from helpers import PAIRS, TINY, as_flags, instructions, pairs, prose, write_rows
 from hypothesis import settings
+from loopback_hub import TOKEN, Hub
 
 import smallforge
 from smallforge.cli.main import run
@@ -78,3 +80,23 @@ def cli(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The client reads its address on import, so it is used from other processes."""
+    server = Hub()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    variables = {
+        "HF_ENDPOINT": server.url,
+        "HF_TOKEN": TOKEN,
+        "HF_HOME": tmp_path / "hf",
+        "HF_HUB_DISABLE_XET": 1,
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -7,12 +7,15 @@ import re
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+TOKEN = "hf_notARealToken"
+
 
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.created, self.commits, self.tokens = {}, [], 0, set()
+        self.requests = []
         self.fault = None
         """A status that every commit gets, or "drop" to close its connection."""
 
@@ -23,7 +26,7 @@ class Hub(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
-        pass
+        self.server.requests.append(self.path)
 
     def answer(self, body, status=200, headers=None):
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()

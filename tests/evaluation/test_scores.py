@@ -1,11 +1,13 @@
 import math
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import sacrebleu
 import torch
 import torch.nn.functional as F
-from helpers import TINY, pairs, prose, write_rows
+from helpers import PAIRS, TINY, pairs, prose, write_rows
 
 import smallforge
 
@@ -50,3 +52,31 @@ def test_a_translators_scores_are_sacrebleus(translator):
     assert scores["bleu"] == sacrebleu.corpus_bleu(found, references).score > 60
     assert scores["chrf"] == sacrebleu.corpus_chrf(found, references).score
     assert "tok:13a" in scores["bleu_signature"]
+
+
+def test_a_bare_eval_refuses_data_that_has_changed(cli, text):
+    shutil.copy(text, "data.txt")
+    smallforge.train("data.txt", output_dir="run", max_steps=1, **TINY)
+    Path("data.txt").write_text(prose(seed=1))
+    outcome = cli("eval", "run")
+    assert (outcome.status, "data has changed" in outcome.err) == (2, True)
+    assert cli("eval", "run", dataset="data.txt").status == 0
+
+
+@pytest.mark.parametrize("data", ["text", "chats", "sentence_pairs", "synthetic", "tokens"])
+@pytest.mark.parametrize("command", ["trained", "translator", "train"])
+def test_data_of_the_wrong_kind_gets_a_message(cli, request, data, command):
+    fitting = {"trained": "text chats synthetic tokens"}.get(command, "sentence_pairs")
+    np.arange(4, 20, dtype=np.uint16).tofile("ids.bin")
+    given = {"synthetic": "synthetic", "tokens": "ids.bin"}.get(data) or request.getfixturevalue(
+        data
+    )
+    options = {"dataset": given, "token_dtype": "uint16"}
+    if data in fitting.split():
+        options |= PAIRS if command == "trained" else {"target_lang": "fr"}
+        options = {key: value for key, value in options.items() if key not in ("model", "size")}
+    if command == "train":
+        outcome = cli("train", **PAIRS | options)
+    else:
+        outcome = cli("eval", request.getfixturevalue(command), **options)
+    assert (outcome.status, "error: " in outcome.err) == (2, True)

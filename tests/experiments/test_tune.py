@@ -1,4 +1,5 @@
 import json
+import resource
 from pathlib import Path
 
 import optuna
@@ -78,3 +79,17 @@ def test_under_a_time_budget_all_trials_and_the_best_config_share_one_shape(text
     for number in range(2):
         trial = RunFolder(Path(outcome["output_dir"], f"trial-{number}")).read_settings()
         assert all(trial.model.options[key] == best[key] for key in ("layers", "width"))
+
+
+def test_a_full_disk_costs_no_trial_and_any_path_holds_a_study(cli, text):
+    options = TINY | {"dataset": text, "max_steps": 2, "trials": 2, "output_dir": "what? 100%/s"}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+    try:
+        failed = cli("tune", **options)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (failed.status, "Make room" in failed.err) == (1, True)
+    trials = cli("tune", json=True, **options).json["trials"]
+    assert [trial["state"] for trial in trials] == ["complete", "complete"]
+    assert Path("what? 100%/s/study.db").exists()

@@ -1,38 +1,16 @@
 import json
-import threading
 from pathlib import Path
 
 import pytest
 from helpers import TINY, assert_same_weights, launch, train_until_crash, write_rows
-from loopback_hub import Hub
+from loopback_hub import TOKEN
 
 import smallforge
 from smallforge.config.settings import DataSettings
 from smallforge.data import hub_datasets as streams
 from smallforge.data.corpus import load_corpus
 
-TOKEN = "hf_notARealToken"
 SHORT = TINY | {"max_steps": 12, "eval_every": 4, "save_every": 4}
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The client reads its address on import, so it is used from other processes."""
-    server = Hub()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    variables = {
-        "HF_ENDPOINT": server.url,
-        "HF_TOKEN": TOKEN,
-        "HF_HOME": tmp_path / "hf",
-        "HF_HUB_DISABLE_XET": 1,
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
-    }
-    for name, value in variables.items():
-        monkeypatch.setenv(name, str(value))
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def finished(process, status=0):
@@ -55,6 +33,12 @@ def test_training_uploads_to_a_private_repository_with_a_true_card(hub, text):
         assert hub.files[name] == Path("run", name).read_bytes()
     assert f"{json.loads(out)['best_val_loss']:.4f}" in hub.files["README.md"].decode()
     assert not any(TOKEN.encode() in raw for raw in hub.files.values())
+
+
+def test_the_users_own_interrupted_run_goes_on_pushing(hub, text):
+    train_until_crash(9, dataset=text, push=True, hf_repo="me/run", output_dir="run", **SHORT)
+    finished(launch("resume", "run"))
+    assert hub.files["final/model.safetensors"] == Path("run/final/model.safetensors").read_bytes()
 
 
 def test_a_pushed_run_goes_on_elsewhere(hub, text):

@@ -1,9 +1,11 @@
 import json
+import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -81,7 +83,7 @@ def test_kills_at_the_start_and_in_the_middle_of_saves_lose_nothing(text, uninte
     assert not list(run.rglob(".partial-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted, number):
     process = launch("train", dataset=text, output_dir="my run", **LONG | {"save_every": 0})
     wait_for(Path("my run/best").exists, process)
@@ -91,6 +93,28 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted,
     assert len(list(Path("my run/checkpoints").iterdir())) == 1
     smallforge.resume("my run")
     assert_same_weights(uninterrupted, "my run")
+
+
+def test_a_closed_pipe_saves_and_stops(text, uninterrupted):
+    process = launch("train", dataset=text, output_dir="run", **LONG | {"save_every": 0})
+    process.stderr.close()
+    assert process.wait() == 141
+    smallforge.resume("run")
+    assert_same_weights(uninterrupted, "run")
+
+
+def test_time_spent_suspended_is_not_counted():
+    script = (
+        "import os, signal, time; from smallforge.system.clock import awake\n"
+        "start = awake(); time.sleep(1.2); slept = awake() - start\n"
+        "os.kill(os.getpid(), signal.SIGSTOP); print(slept, awake() - start - slept)"
+    )
+    process = subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE)
+    os.waitpid(process.pid, os.WUNTRACED)
+    time.sleep(1.5)
+    process.send_signal(signal.SIGCONT)
+    slept, stopped = map(float, process.communicate()[0].split())
+    assert slept >= 1.2 and abs(stopped) < 0.5
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def compare(
     **options: Any,
 ) -> dict[str, Any]:
     """Train each model with the same care, and judge it against the first."""
-    settings = settings_of(dataset, None, options)
+    settings = settings_of(dataset, None, options, trust_code)
     from smallforge.experiments import comparison
 
     return comparison.compare(
@@ -111,7 +111,7 @@ def tune(
 ) -> dict[str, Any]:
     """Search settings until the study has `trials` trials. Takes the options of `train`, and
     `base`."""
-    settings = settings_of(dataset, options.get("model"), options)
+    settings = settings_of(dataset, options.get("model"), options, trust_code)
     if trials < 1:
         raise InputError("--trials must be 1 or more.")
     from smallforge.experiments.search_space import default_space, read_space

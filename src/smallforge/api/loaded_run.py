@@ -17,7 +17,9 @@ from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
 from smallforge.runs.assembly import Loaded
+from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import by_source
+from smallforge.runs.own_data import reload_corpus
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
@@ -100,6 +102,8 @@ class Run:
             inherited = {f"data.{name}": getattr(own.data, name) for name in named}
         settings = validate({"training.seq_len": own.training.seq_len} | inherited | given)
         data, length = settings.data, settings.training.seq_len
+        if data.source_lang and not self.model.translates:
+            raise InputError(f"{self.path} is no translator. Leave --source-lang out.")
         if self.model.longest and length > self.model.longest:
             raise InputError(
                 f"--seq-len {length} is past this model's limit of {self.model.longest}."
@@ -107,8 +111,11 @@ class Run:
         # A model that knows no markers is shown conversations with the markers as plain text.
         vocabulary = Vocabulary(self.tokenizer.copy(), self.vocabulary.target)
         vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
-        earlier = self.record["tokens_in_cache"] if dataset is None else None
-        corpus = load_corpus(data, vocabulary, whole=dataset is not None, earlier=earlier)
+        if dataset is None:
+            advice = "pass --dataset with text that the run was not trained on."
+            corpus = reload_corpus(RunFolder(self.path), data, vocabulary, advice)
+        else:
+            corpus = load_corpus(data, vocabulary, whole=True)
         examples = examples_of(task_for(settings, corpus), corpus, "val", settings)
         examples.warn_of_dropped_rows("evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)

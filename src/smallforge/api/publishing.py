@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from smallforge.api.training import PathLike
+from smallforge.runs.consent import unconfirmed
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.system import downloads
@@ -44,6 +45,11 @@ def push(run: PathLike, hf_repo: str | None = None) -> str:
 
     folder = RunFolder.existing(run)
     folder.read_record()
+    if not hf_repo and (named := unconfirmed(folder).get("output.hf_repo")):
+        raise InputError(
+            f"{run} names the repository {named}, but was not started here by you. "
+            "Say where to push it: --hf-repo OWNER/NAME."
+        )
     destination = Destination(hf_repo or folder.read_settings().output.hf_repo)
     destination.upload(stage(folder))
     return destination.repository

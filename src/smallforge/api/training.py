@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from smallforge.jobs.result import Result
 from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import READY_MODULE, CustomCode
 from smallforge.system import downloads
+from smallforge.system.clock import awake_at
 from smallforge.system.errors import InputError
 from smallforge.system.files import refuse_filled, replacing
 
@@ -48,7 +48,7 @@ def train(
     Returns a `Result`; with `dry_run` the `RunPlan`, and with `preview` a few marked examples.
     """
     hooks = _hooks(model, trust_code, trial, epoch_callback, started)
-    request = settings_of(dataset, model, options)
+    request = settings_of(dataset, model, options, trust_code)
     if trial is not None and (folder := request.output.dir):
         request = request.replace({"output.dir": os.path.join(folder, f"trial-{trial.number}")})
     if epoch_callback:
@@ -120,7 +120,8 @@ def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any
     from smallforge.data.corpus import load_corpus
 
     destination = refuse_filled(Path(output_dir).expanduser())
-    data = settings_of(dataset, None, options).data
+    # It builds no model, so code that a config names is never run.
+    data = settings_of(dataset, None, options, trust_code=True).data
     if max(len(data.datasets), len(data.val_datasets)) > 1:
         raise InputError(
             "prepare takes one --dataset. Prepare the first, and the others with its folder as "
@@ -142,10 +143,12 @@ def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any
     }
 
 
-def settings_of(dataset: Any, model: "str | nn.Module | None", options: dict[str, Any]) -> Request:
+def settings_of(
+    dataset: Any, model: "str | nn.Module | None", options: dict[str, Any], trust_code: bool = False
+) -> Request:
     name = model if isinstance(model, str | None) else READY_MODULE + type(model).__name__
     specs = {"dataset": as_spec(dataset), "val_dataset": as_spec(options.get("val_dataset"))}
-    return resolve(options | specs | {"model": name})
+    return resolve(options | specs | {"model": name}, trust_code)
 
 
 def _hooks(
@@ -157,7 +160,7 @@ def _hooks(
 ) -> Hooks:
     return Hooks(
         CustomCode(trust_code, None if isinstance(model, str) else model),
-        started or time.monotonic(),
+        awake_at(started),
         check=_refuse_leak,
         callbacks=publishing_callbacks,
         epoch_callback=epoch_callback,

@@ -9,10 +9,15 @@ from smallforge.config import lumia
 from smallforge.config.request import Flat, Request, validate
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import parse_yaml, read_yaml
+from smallforge.system.console import log
 from smallforge.system.errors import InputError, suggestion
 
 RECIPES = Path(__file__).with_name("recipes")
 LIMITS = tuple(f"training.{key}" for key in ("max_steps", "max_tokens", "epochs", "max_minutes"))
+NO_SENDING = {f"output.{key}": False for key in ("push", "wandb", "tensorboard")} | {
+    "output.hf_repo": None
+}
+"""The settings by which a run sends something, each with the value that does not."""
 
 _SAME_NAME = {
     "model": "size",
@@ -39,12 +44,15 @@ FLAGS |= {
 """The setting behind each flag, which is also a keyword of the Python functions."""
 
 
-def resolve(options: Mapping[str, Any]) -> Request:
+def resolve(options: Mapping[str, Any], trust_code: bool = False) -> Request:
     """`options` holds flags, and may hold `recipe`, `config` and `set`."""
     flags = {name: value for name, value in options.items() if value is not None}
     recipe, config = flags.pop("recipe", None), flags.pop("config", None)
     overrides = parse_overrides(flags.pop("set", ()))
-    given = _config(config, recipe) | from_flags(flags) | overrides
+    typed, from_file = from_flags(flags) | overrides, _config(config, recipe)
+    if config and _is_stored(Path(config), from_file):
+        from_file = _as_data(config, from_file, typed, trust_code)
+    given = from_file | typed
     inherited = _recipe(recipe, given.get("model.size")) if recipe else {}
     if any(key in given for key in LIMITS):  # the user's length replaces the recipe's
         inherited = {key: value for key, value in inherited.items() if key not in LIMITS}
@@ -138,3 +146,26 @@ def _config(config: str | os.PathLike[str] | None, recipe: str | None) -> Flat:
     if recipe and recipe.lower() == "lumia":
         sections = lumia.convert(sections, str(path))
     return flatten(sections, str(path))
+
+
+def _is_stored(path: Path, values: Flat) -> bool:
+    """Whether it is a run's or a study's file, or a copy of one, and not the user's own."""
+    places = (path, path.resolve())
+    in_a_run = any(p.with_name(n).exists() for p in places for n in ("run.json", "study.json"))
+    named_so = any(place.name in ("settings.yaml", "best.yaml") for place in places)
+    return path.is_file() and (in_a_run or named_so or len(values) > 0.8 * len(FIELDS))
+
+
+def _as_data(origin: object, stored: Flat, typed: Flat, trust_code: bool) -> Flat:
+    """A stored file may be a stranger's. It runs no code and sends nothing unless the user says."""
+    name = str(stored.get("model.name"))
+    if ":" in name and "model.name" not in typed and not trust_code:
+        raise InputError(
+            f"{origin} would run the Python code that it names ({name}). "
+            "If you trust that code, pass --trust-code."
+        )
+    if sending := [key for key in NO_SENDING if stored.get(key) and key not in typed]:
+        log.warning(
+            "Left out %s of %s: to send, pass the flags yourself.", ", ".join(sending), origin
+        )
+    return {key: value for key, value in stored.items() if key not in NO_SENDING}

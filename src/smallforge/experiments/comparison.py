@@ -203,7 +203,7 @@ def _run(entrant: Entrant, path: Path, rate: float, seed: int, part: Any) -> Res
         return summarise(folder)
     own = {"optimizer.lr": rate, "training.seed": seed, "evaluation.part": part}
     settings = entrant.request.replace(own | {"output.dir": str(path)}, "given")
-    started, hooks = time.monotonic(), Hooks(CustomCode(trusted=entrant.spec.runs_code))
+    started, hooks = time.monotonic(), Hooks(CustomCode(named=settings.model.name))
     try:
         with quietly():
             result = job.resume(path, {}, hooks) if folder.holds_run else job.start(settings, hooks)

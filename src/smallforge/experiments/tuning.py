@@ -1,6 +1,6 @@
 """A search over settings with Optuna, pruned by successive halving."""
 
-import time
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,6 +9,8 @@ from typing import Any
 import optuna
 from filelock import FileLock, Timeout
 from optuna.trial import FrozenTrial, Trial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.pool import NullPool
 
 from smallforge.config.paths import absolute
 from smallforge.config.request import Flat, Request, validate
@@ -21,8 +23,16 @@ from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
+from smallforge.system.clock import awake
 from smallforge.system.console import log, quietly
-from smallforge.system.errors import InputError, Interrupted, SmallforgeError, UnfitModel
+from smallforge.system.errors import (
+    CannotWrite,
+    InputError,
+    Interrupted,
+    SmallforgeError,
+    UnfitModel,
+    first_line,
+)
 from smallforge.system.files import write_json, write_text
 
 RESULTS = "study.json"
@@ -43,7 +53,7 @@ class Tuning:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with FileLock(self.folder / "study.guard"):
             (self.folder / _MARKER).touch()
-            self.storage = _open_storage(storage or f"sqlite:///{self.folder / 'study.db'}")
+            self.storage = _open_storage(storage, self.folder / "study.db")
             self.study = optuna.create_study(
                 storage=self.storage,
                 study_name=name,
@@ -66,6 +76,15 @@ class Tuning:
         self.study.set_user_attr("settings", self.given)
 
     def run(self, trials: int) -> dict[str, Any]:
+        try:
+            return self._search(trials)
+        except (SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+            raise CannotWrite(
+                f"The study's storage failed: {first_line(error.__cause__ or error)}\n"
+                "If the disk is full, make room. The same command goes on."
+            ) from None
+
+    def _search(self, trials: int) -> dict[str, Any]:
         for trial in self._abandoned():
             self._attempt(trial)
         while len(self._counted()) < trials:
@@ -112,9 +131,12 @@ class Tuning:
 
     def _attempt(self, trial: Trial) -> None:
         folder = RunFolder(self.folder / f"trial-{trial.number}")
+        # The storage may be a stranger's, so it sets nothing but what the user searches.
+        params = {key: value for key, value in trial.params.items() if key in self.space}
+        asked = self.given | params | {"output.dir": str(folder.path)}
         hooks = Hooks(
-            CustomCode(self.trust_code or ":" in self.given.get("model.name", "")),
-            time.monotonic(),
+            CustomCode(self.trust_code, named=asked.get("model.name")),
+            awake(),
             refuse_leak,
             publishing_callbacks,
             trial=trial,
@@ -125,9 +147,8 @@ class Tuning:
                 if folder.holds_run:
                     job.resume(folder.path, {}, hooks)
                 else:
-                    asked = self.given | trial.params | {"output.dir": str(folder.path)}
                     request = validate(asked).add("budget", self._shape(asked, hooks))
-                    job.start(request, replace(hooks, started=time.monotonic()))
+                    job.start(request, replace(hooks, started=awake()))
             scores = [
                 s
                 for row in read_rows(folder.log_file)
@@ -141,6 +162,9 @@ class Tuning:
             raise Interrupted(
                 "Saved. The same command goes on with the study.", error.exit_status - 128
             ) from None
+        except CannotWrite as error:  # the trial stays open
+            cause = first_line(error)
+            raise CannotWrite(f"{cause}\nMake room, and the same command goes on.") from None
         except SmallforgeError as error:
             # Other bad input would fail every trial alike.
             if isinstance(error, InputError) and not isinstance(error, UnfitModel):
@@ -163,9 +187,13 @@ class Tuning:
         trials differ by what is searched and not by the noise of timing."""
         if "planned" not in self.study.user_attrs and asked.get("training.max_minutes"):
             chosen = dry_runs.plan(validate(asked), hooks).settings.values_from("budget")
-            shape = {k: v for k, v in chosen.items() if k.startswith(("model.", "training."))}
-            self.study.set_user_attr("planned", shape)
-        return self.study.user_attrs.get("planned", {})
+            self.study.set_user_attr("planned", chosen)
+        return self._planned()
+
+    def _planned(self) -> Flat:
+        chosen = self.study.user_attrs.get("planned", {})
+        shape = {k: v for k, v in chosen.items() if k.startswith(("model.", "training."))}
+        return {key: value for key, value in shape.items() if key != "model.name"}
 
     def _sum_up(self) -> dict[str, Any]:
         if not self.study.get_trials(states=(TrialState.COMPLETE,)):
@@ -173,9 +201,7 @@ class Tuning:
                 f"No trial finished. See the warnings above, and the logs in {self.folder}."
             )
         best, config = self.study.best_trial, self.folder / "best.yaml"
-        write_text(
-            config, dump_yaml(self.study.user_attrs.get("planned", {}) | self.given | best.params)
-        )
+        write_text(config, dump_yaml(self._planned() | self.given | best.params))
         ran = self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED))
         whole = max(trial.user_attrs["steps"] for trial in ran)
         outcome = {
@@ -205,11 +231,11 @@ class Tuning:
         return outcome
 
 
-def _open_storage(url: str) -> optuna.storages.BaseStorage:
-    from sqlalchemy.exc import SQLAlchemyError
-
+def _open_storage(url: str | None, file: Path) -> optuna.storages.BaseStorage:
+    # A path does not survive being spelled as a URL: a `?` or a `%` in it means something there.
+    by_path = {"creator": lambda: sqlite3.connect(file, timeout=60), "poolclass": NullPool}
     try:
-        return optuna.storages.RDBStorage(url)
+        return optuna.storages.RDBStorage(url or "sqlite://", None if url else by_path)
     except (SQLAlchemyError, ImportError, ValueError) as error:
         raise InputError(
             f"The study's storage cannot be opened ({type(error).__name__}). "

@@ -12,7 +12,7 @@ from smallforge.runs.log import Row, rewind
 from smallforge.runs.record import RunRecord
 from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.system.console import log, progress
-from smallforge.system.errors import SmallforgeError
+from smallforge.system.errors import CannotWrite, SmallforgeError
 from smallforge.system.machine import is_out_of_memory
 from smallforge.training import callbacks
 from smallforge.training.acceleration import accelerate
@@ -41,7 +41,7 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
     except OSError as error:
         if error.errno not in _CANNOT_WRITE:
             raise
-        raise SmallforgeError(
+        raise CannotWrite(
             f"Could not write to {folder.path} at step {loop.state.step}: {error.strerror}\n"
             f"What was saved before is whole. Make room, then run: {folder.resume_command}"
         ) from None

@@ -1,6 +1,5 @@
 """What a caller adds to a run besides its request."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from smallforge.config.settings import Settings
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
+from smallforge.system.clock import awake
 
 if TYPE_CHECKING:
     from smallforge.planning.planner import Check
@@ -20,7 +20,7 @@ EpochCallback = Callable[[int, dict[str, list[Any]]], object]
 @dataclass
 class Hooks:
     code: CustomCode = field(default_factory=CustomCode)
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=awake)
     """When the time budget began."""
     check: "Check | None" = None
     callbacks: Callable[[Settings], MakeCallbacks] | None = None

@@ -13,10 +13,11 @@ from smallforge.config.request import Flat, Request
 from smallforge.config.settings import Settings
 from smallforge.jobs.hooks import Hooks
 from smallforge.jobs.result import Result
+from smallforge.runs import consent
 from smallforge.runs.custom_code import trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.system.console import log
-from smallforge.system.errors import InputError, Interrupted, SmallforgeError
+from smallforge.system.errors import CannotWrite, InputError, Interrupted, SmallforgeError
 
 _How = Literal["start", "resume", "extend"]
 _MAY_CHANGE = (
@@ -45,7 +46,7 @@ def start(request: Request, hooks: Hooks) -> Result:
         return _proceed(None, request, hooks, "start")
     if output and request.output.auto_resume and RunFolder(output).holds_run:
         log.info("%s holds a run, which goes on.", output)
-        hooks.code.trusted |= ":" in request.model.name
+        hooks.code.named = request.model.name
         return _resume(output, _asked_anew(request, RunFolder(output)), hooks, "resume")
     existed = bool(output and RunFolder(output).path.exists())
     folder = RunFolder(output) if output else RunFolder.fresh(_label(request))
@@ -53,10 +54,11 @@ def start(request: Request, hooks: Hooks) -> Result:
     with folder.locked():
         folder.refuse_occupied()
         folder.write_settings(request, given_only=True)
+        consent.sign(folder, request)
         try:
             return _proceed(folder, request, hooks, "start")
         except SmallforgeError as error:
-            if not isinstance(error, Interrupted) and not _has_trained(folder):
+            if not isinstance(error, Interrupted | CannotWrite) and not _has_trained(folder):
                 folder.discard(keep_folder=existed)
             raise
 
@@ -71,7 +73,8 @@ def _resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks, how: _H
     if overrides.keys() & LIMITS:
         overrides = dict.fromkeys(LIMITS) | overrides
     with folder.locked() if is_first_rank() else nullcontext():
-        settings = folder.read_settings(overrides)
+        withheld = consent.withheld(folder, overrides) if is_first_rank() else {}
+        settings = folder.read_settings(withheld | overrides)
         if folder.record_file.is_file():
             _refuse_changes(folder.read_settings().flat(), settings)
         return _proceed(folder if is_first_rank() else None, absolute(settings), hooks, how)

@@ -1,7 +1,6 @@
 """A loop that is ready to run: from a request, or where a run folder left off."""
 
 import shutil
-import time
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,6 @@ from smallforge.config.layering import LIMITS
 from smallforge.config.request import Flat, Request
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples, Feed
-from smallforge.data.corpus import load_corpus
 from smallforge.data.mixture import Mixture
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.jobs.hooks import Hooks
@@ -19,13 +17,15 @@ from smallforge.planning import extension
 from smallforge.planning.facts import Facts, Hardware
 from smallforge.planning.planner import Planner, gather_facts
 from smallforge.planning.refusals import refuse_unshardable
+from smallforge.runs import consent
 from smallforge.runs.assembly import assemble, spec_of_run
 from smallforge.runs.bases import open_base
 from smallforge.runs.checkpoints import Checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
+from smallforge.runs.own_data import reload_corpus
 from smallforge.runs.record import RunRecord
+from smallforge.system.clock import awake
 from smallforge.system.console import log
-from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
 from smallforge.tasks.registry import task_named
 from smallforge.training.first_weights import KeepBase, build_first
@@ -70,7 +70,7 @@ def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -
         corpus.vocabulary.save(folder.path)
         if facts.spec.source_file not in (None, folder.code):
             shutil.copyfile(str(facts.spec.source_file), folder.code)
-        folder.write_settings(settings)
+        _store(folder, settings)
     ready = _ready(settings, facts, model, machine, record)
     if minutes := settings.training.max_minutes:
         choices = settings.values_from("budget")
@@ -82,12 +82,17 @@ def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -
     return ready
 
 
+def _store(folder: RunFolder, settings: Settings) -> None:
+    folder.write_settings(settings)
+    consent.sign(folder, settings)
+
+
 def _keeper(folder: RunFolder, machine: Machine) -> KeepBase:
     return lambda weights: None if machine.rank else save_weights(folder.base, weights)
 
 
 def _seconds_left(minutes: float, hooks: Hooks, machine: Machine) -> float:
-    return min(machine.gather(hooks.started + 60 * minutes - time.monotonic()))
+    return min(machine.gather(hooks.started + 60 * minutes - awake()))
 
 
 def _ready(
@@ -149,7 +154,7 @@ def reopen(
         )
     if machine.rank == 0 and not (ready.loop.done and ready.extended_at is not None):
         folder.write_record(ready.record)
-        folder.write_settings(settings)
+        _store(folder, settings)
     return ready
 
 
@@ -162,18 +167,8 @@ def _facts_again(
     hooks: Hooks,
 ) -> Facts:
     spec = spec_of_run(folder, settings, record, hooks.code)
-    try:
-        corpus = load_corpus(settings.data, vocabulary, earlier=record.tokens_in_cache)
-    except InputError as error:
-        raise InputError(
-            f"{error}\nIf the run's data has moved, pass its new place as --dataset."
-        ) from None
-    if corpus.fingerprint != record.data:
-        names = " or ".join(settings.data.datasets + settings.data.val_datasets)
-        raise InputError(
-            f"The data has changed since this run began: {names}. Put the earlier data back, "
-            f"or go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."
-        )
+    anew = f"go on with the new as a new run: smallforge finetune {folder.path} --dataset ..."
+    corpus = reload_corpus(folder, settings.data, vocabulary, anew)
     return Facts(corpus, task_named(record.kind), spec, Hardware.of(machine))
 
 

@@ -1,6 +1,5 @@
 """LoRA and QLoRA on any model, through `peft` and `bitsandbytes`."""
 
-import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from smallforge.config.settings import LoraSettings
 from smallforge.layers.feedforward import Projection
+from smallforge.models.hub_kernels import import_bitsandbytes
 from smallforge.system.errors import InputError, suggestion
 
 _ADDED = "added_rows"
@@ -45,8 +45,7 @@ def add_adapters(
     new_tokens: range,
 ) -> None:
     """Freeze `core` and adapt it. The tensors `in_full` and the rows `new_tokens` still train."""
-    # On import it warns that it lacks an inference kernel, which is not used here.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    import_bitsandbytes()
     from peft import LoraConfig, inject_adapter_in_model
 
     ends = vocabulary_layers(core, vocab_size)

@@ -8,18 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from smallforge.layers.cache import Cache, advance
+from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.language_model import Features, LanguageModel
 from smallforge.system.errors import InputError, first_line
 
 
-def load_pretrained(name: str, dropout: float) -> "Pretrained":
-    from transformers import AutoModelForCausalLM
+def load_pretrained(name: str, dropout: float, trusted: bool = False) -> "Pretrained":
+    """Only a `trusted` model may use kernels from the Hub. None brings code of its own."""
+    from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.utils import logging
 
     logging.disable_progress_bar()
     try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if not trusted:
+            forbid_hub_kernels(config)
         module = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False
+            name, config=config, dtype=torch.float32, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
         cause = first_line(error)
@@ -32,6 +37,7 @@ def from_description(description: dict[str, Any], dropout: float) -> "Pretrained
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model(**_without_code(description))
+    forbid_hub_kernels(config)
     module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
     return Pretrained(module, dropout)
 

@@ -1,6 +1,5 @@
 """Gathers the facts, and applies the rules in their order."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,6 +19,7 @@ from smallforge.planning.facts import Facts, Hardware, Speed
 from smallforge.planning.timing import measure_speed
 from smallforge.runs.bases import open_base
 from smallforge.runs.custom_code import CustomCode
+from smallforge.system.clock import awake
 from smallforge.system.machine import Machine
 from smallforge.tasks.registry import task_for
 from smallforge.training.first_weights import Built, KeepBase, build_first
@@ -51,7 +51,7 @@ def gather_facts(request: Request, machine: Machine, code: CustomCode) -> tuple[
 class Planner:
     facts: Facts
     machine: Machine
-    started: float = field(default_factory=time.monotonic)
+    started: float = field(default_factory=awake)
     """When a time budget began."""
     check: Check | None = None
     """Sees a model of the user's own before anything is timed."""
@@ -70,7 +70,7 @@ class Planner:
         if minutes := draft.training.max_minutes:
 
             def seconds_left() -> float:
-                left = self.started + 60 * minutes - time.monotonic()
+                left = self.started + 60 * minutes - awake()
                 return min(self.machine.gather(max(left, 0.05)))
 
             def measure(trial: Settings) -> Speed:

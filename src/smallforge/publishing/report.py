@@ -11,6 +11,7 @@ import torch
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
+from smallforge.config.layering import NO_SENDING
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Sampling, complete
@@ -134,7 +135,8 @@ def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
         if not loaded.model.translates:
             section.texts["Sample"] = _sample(loaded)
     config = shlex.quote(str(folder.settings_file))
-    section.texts["To repeat it"] = f"smallforge train --config {config} --output-dir NEW_FOLDER"
+    command = f"smallforge train --config {config} --output-dir NEW_FOLDER"
+    section.texts |= _to_repeat(command, [folder.read_settings().model.name])
     return section
 
 
@@ -165,10 +167,19 @@ def _sample(loaded: Loaded) -> str:
     return complete(loaded.model, tokenizer, [tokenizer.eos_id or 0], sampling, []).text
 
 
+def _to_repeat(command: str, models: list[str]) -> dict[str, str]:
+    texts = {"To repeat it": command}
+    if code := [name for name in models if ":" in name]:
+        warning = f"Repeating it runs the Python code in {', '.join(code)}. Read that first."
+        return {"Take care": f"{warning} A run's own file also needs --trust-code."} | texts
+    return texts
+
+
 def _command(words: list[str], settings: dict[str, Any]) -> str:
     spelled = (
         f"{key}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in settings.items()
+        if key not in NO_SENDING
     )
     return shlex.join(
         ["smallforge", *words, *(part for each in spelled for part in ("--set", each))]
@@ -199,7 +210,7 @@ def _comparison(path: Path) -> Section:
         "Comparison",
         [summaries.of_comparison(outcome)],
         figures,
-        {"To repeat it": _command(words, outcome["settings"])},
+        _to_repeat(_command(words, outcome["settings"]), outcome["models"]),
     )
 
 
@@ -213,6 +224,6 @@ def _study(path: Path) -> Section:
         "Study",
         [summaries.of_study(outcome)],
         _curves(logs, (f"val_{outcome['metric']}",)),
-        {"To repeat it": command},
+        _to_repeat(command, [outcome["settings"].get("model.name", "")]),
         dump_yaml(outcome["best_params"]),
     )

@@ -61,6 +61,7 @@ class WeightsAndBiases(Tracker):
         options: dict[str, Any] = {
             "name": folder.path.absolute().name,
             "config": loop.settings.flat(),
+            "settings": wandb.Settings(symlink=False),  # a run holds no link that leads out of it
         }
         self.run = wandb.init(
             id=file.read_text(), resume="allow", reinit="create_new", dir=folder.path, **options

@@ -1,38 +1,38 @@
 """Uploading a run to the Hugging Face Hub."""
 
+import json
 import os
+import re
 import shutil
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import HfApi
 
 from smallforge.publishing.card import model_card
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import read_rows
 from smallforge.system.console import log
-from smallforge.system.downloads import REPOSITORY
+from smallforge.system.downloads import REPOSITORY, hub_token
 from smallforge.system.errors import InputError, SmallforgeError, first_line
 from smallforge.system.files import PARTIAL, remove
 from smallforge.training.loop import Callback, Loop
 
-_UPLOADED = (
-    "settings.yaml",
-    "run.json",
-    "tokenizer*.json",
-    "target/*.json",
-    "model.py",
-    "*/model.safetensors",
-    "probes/*.json",
+_WRITTEN = re.compile(
+    r"settings\.yaml|run\.json|model\.py|(target/)?tokenizer(_config)?\.json"
+    r"|(best|final|base|epoch-\d+)/model\.safetensors|probes/(needle|recall|length)\.json"
+    r"|checkpoints/step-\d+/(model|training|shard-\d+)\.safetensors"
 )
+"""The files that smallforge writes. Whatever else lies in a run folder stays there."""
 
 
 class Destination:
     def __init__(self, repository: str | None) -> None:
         if not repository or not REPOSITORY.fullmatch(repository):
             raise InputError("Name the repository to push to: --hf-repo OWNER/NAME.")
-        self.repository, self._token = repository, get_token() or _kaggle_secret()
+        self.repository, self._token = repository, hub_token()
         if not self._token:
             raise InputError(
                 f"Pushing to {repository} needs a token. Set HF_TOKEN, run `hf auth login`, or add "
@@ -57,27 +57,23 @@ class Destination:
             remove(staged)
 
 
-def _kaggle_secret() -> str | None:
-    try:
-        from kaggle_secrets import UserSecretsClient
-
-        return str(UserSecretsClient().get_secret("HF_TOKEN"))
-    except Exception:  # this is not Kaggle, or the notebook has no such secret
-        return None
-
-
 def stage(folder: RunFolder) -> Path:
     """The run as it is now, with its newest checkpoint. Links keep files that training replaces."""
     staged = folder.path / f"{PARTIAL}{uuid.uuid4().hex}"
-    files = [file for pattern in _UPLOADED for file in folder.path.glob(pattern)]
+    files = [*folder.path.glob("*"), *folder.path.glob("*/*")]
     files += [file for newest in list_checkpoints(folder)[-1:] for file in newest.iterdir()]
     for file in files:
-        (copy := staged / file.relative_to(folder.path)).parent.mkdir(parents=True, exist_ok=True)
+        name = file.relative_to(folder.path)
+        is_real = Path(os.path.realpath(file)) == folder.path.resolve() / name
+        if not (_WRITTEN.fullmatch(name.as_posix()) and is_real):
+            continue
+        (copy := staged / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(file, copy)
         except OSError:  # a file system without links, such as a mounted drive
             shutil.copyfile(file, copy)
-    shutil.copyfile(folder.log_file, staged / folder.log_file.name)
+    rows = "".join(json.dumps(row) + "\n" for row in read_rows(folder.log_file))
+    (staged / folder.log_file.name).write_text(rows, encoding="utf-8")
     (staged / "README.md").write_text(model_card(folder), encoding="utf-8")
     return staged
 

@@ -76,7 +76,7 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
             f"{name} is neither a run folder nor a transformers model. Check the path."
         )
     name = str(path) if path.is_dir() else full_hub_name(name)
-    pretrained = load_pretrained(name, dropout)
+    pretrained = load_pretrained(name, dropout, code.trusted)
     has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
     tokenizer = existing_tokenizer(name) if has_tokenizer else None
     return Base(

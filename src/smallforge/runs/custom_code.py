@@ -1,5 +1,6 @@
 """Opening a run never runs code that the run names, unless the caller says so."""
 
+import filecmp
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,14 @@ class CustomCode:
 
     trusted: bool = False
     module: "nn.Module | None" = None
+    named: str | None = None
+    """A class that the caller has just named. A run may use its copy of that very file."""
+
+    def allows(self, folder: RunFolder, name: str) -> bool:
+        if self.trusted or name != self.named:
+            return self.trusted
+        own = Path(name.rpartition(":")[0])
+        return not folder.code.exists() or (own.is_file() and filecmp.cmp(own, folder.code, False))
 
 
 def trusted_settings(folder: RunFolder, settings: Settings, code: CustomCode) -> Settings:
@@ -34,7 +43,7 @@ def trusted_settings(folder: RunFolder, settings: Settings, code: CustomCode) ->
             f"{folder.path} trained a ready-made {name.removeprefix(READY_MODULE)}. "
             "Open it from Python, and pass a new one as model=."
         )
-    if not code.trusted:
+    if not code.allows(folder, name):
         raise InputError(
             f"Opening {folder.path} would run the Python code that it names ({name}). "
             "If you trust that code, pass --trust-code."

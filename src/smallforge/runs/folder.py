@@ -22,6 +22,8 @@ from smallforge.system.files import PARTIAL, read_json, remove, write_json, writ
 
 WEIGHTS = "model.safetensors"
 _LOCK = "run.lock"
+_WANDB_LOG = "wandb/*/logs/debug-core.log"
+"""In format 1, wandb left a link here to a log in its own cache. It is removed, never followed."""
 
 
 class RunFolder:
@@ -56,13 +58,16 @@ class RunFolder:
             raise InputError(
                 f"{path} is not a run folder: it has no settings.yaml. Check the path."
             )
-        if links := [file for file in folder.path.rglob("*") if folder._leads_outside(file)]:
-            raise InputError(f"{links[0]} links to a place outside its run. Replace it by a copy.")
+        for link in [file for file in folder.path.rglob("*") if folder._leads_outside(file)]:
+            if link.match(_WANDB_LOG) and os.access(link.parent, os.W_OK):
+                link.unlink(missing_ok=True)
+                continue
+            raise InputError(f"{link} links to a place outside its run. Replace it by a copy.")
         return folder
 
     def _leads_outside(self, file: Path) -> bool:
         inside = Path(os.path.realpath(file)).is_relative_to(self.path.resolve())
-        return file.is_symlink() and not inside and "wandb" not in file.relative_to(self.path).parts
+        return file.is_symlink() and not inside
 
     @property
     def holds_run(self) -> bool:

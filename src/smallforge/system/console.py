@@ -2,15 +2,20 @@
 
 import html
 import logging
+import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 log = logging.getLogger("smallforge")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 5.0
+pipe_closed = threading.Event()
+"""Set once the reader of standard error has gone. A run then saves and stops."""
 
 
 def printable(text: str) -> str:
@@ -21,7 +26,18 @@ def printable(text: str) -> str:
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno == logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        try:
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        except OSError as error:  # a message is never worth the work that raising here would lose
+            if isinstance(error, BrokenPipeError):
+                pipe_closed.set()
+                discard_output(sys.stderr)
+
+
+def discard_output(stream: TextIO) -> None:
+    """For a stream that nobody reads any more, on which every write would fail."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 log.addHandler(_Handler())

@@ -84,3 +84,17 @@ def _not_served(repository: str, error: Exception) -> InputError:
 def local_run(run: str | os.PathLike[str]) -> Path:
     """`run` itself, or the fetched copy if it is a name on the Hub."""
     return fetch_run(str(run)) if names_repository(run) else Path(run).expanduser()
+
+
+def hub_token() -> str | None:
+    """From `HF_TOKEN`, the Hub's login, or a Kaggle secret."""
+    from huggingface_hub import get_token
+
+    if token := get_token():
+        return token
+    try:
+        from kaggle_secrets import UserSecretsClient
+
+        return str(UserSecretsClient().get_secret("HF_TOKEN"))
+    except Exception:  # this is not Kaggle, or the notebook has no such secret
+        return None

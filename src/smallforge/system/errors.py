@@ -20,6 +20,10 @@ class UnfitModel(InputError):
     """The model cannot be built in this shape, or does not fit in memory."""
 
 
+class CannotWrite(SmallforgeError):
+    """The disk is full or failing. The work can go on once that is mended."""
+
+
 class Interrupted(SmallforgeError):
     """A signal stopped the run, after it was saved."""
 

@@ -24,6 +24,8 @@ TASKS: list[Task] = [
 
 
 def task_for(settings: Settings, corpus: Corpus) -> Task:
+    if settings.data.source_lang and corpus.kind != Translation.name:
+        raise InputError(f"{corpus.train.name} holds no sentence pairs, which a translator needs.")
     return next(task for task in TASKS if task.claims(settings, corpus))
 
 

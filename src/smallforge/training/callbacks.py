@@ -1,7 +1,6 @@
 """What happens between steps: the clock, the log, evaluation and progress."""
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from smallforge.evaluation.scoring import bits_per_byte, perplexity
 from smallforge.runs.checkpoints import best_note, list_checkpoints
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.log import Row, append_row, history_of
+from smallforge.system.clock import awake
 from smallforge.system.console import Update, duration, log
 from smallforge.system.errors import SmallforgeError
 from smallforge.tasks.task import Validation, loss_scores
@@ -23,10 +23,10 @@ class Clock(Callback):
     def __init__(self, seconds: float, used: float) -> None:
         """`seconds` is the whole span for training, of which the share `used` is spent."""
         self.seconds = seconds
-        self.zero = time.monotonic() - used * seconds
+        self.zero = awake() - used * seconds
 
     def on_step(self, loop: Loop) -> None:
-        now = time.monotonic()
+        now = awake()
         used = (now - self.zero) / self.seconds
         typical_step = loop.state.train_seconds / loop.state.step
         loop.state.time_used = max(
@@ -132,14 +132,14 @@ class Log(Callback):
 class Progress(Callback):
     def __init__(self, update: Update, loop: Loop) -> None:
         self.update = update
-        self.began = time.monotonic(), loop.progress
+        self.began = awake(), loop.progress
 
     def on_step(self, loop: Loop) -> None:
         row = loop.row
         if row.get("loss") is None:
             return
         share = loop.progress
-        left = (time.monotonic() - self.began[0]) * max(1 - share, 0) / (share - self.began[1])
+        left = (awake() - self.began[0]) * max(1 - share, 0) / (share - self.began[1])
         summary = f"step {row['step']}  loss {row['loss']:.3f}"
         self.update(
             share, f"{summary}  {row['tokens_per_second']:,.0f} tokens/s  {duration(left)} left"

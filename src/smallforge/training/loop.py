@@ -1,7 +1,6 @@
 """The one training loop. Everything that is not a step is a callback."""
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from smallforge.evaluation.loss import count_bytes
 from smallforge.layers.cache import Cache
 from smallforge.models.language_model import LanguageModel
 from smallforge.runs.log import Row
+from smallforge.system.clock import awake
 from smallforge.system.machine import Machine
 from smallforge.tasks.task import Task
 from smallforge.training.optimizer import Optimizer
@@ -125,7 +125,7 @@ class Loop:
                 callback.close()
 
     def train_step(self) -> Row:
-        started = time.perf_counter()
+        started = awake()
         step, figures, statistics = self.queue_step()
         # The one wait for the device, once the whole step and the next batch are queued.
         totals = dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
@@ -135,7 +135,7 @@ class Loop:
             self.model.absorb({name: self.machine.sum(s) for name, s in statistics.items()})
         else:
             self.carried = []
-        self._count(step, totals, good, time.perf_counter() - started)
+        self._count(step, totals, good, awake() - started)
         details = {k: v / step.targets for k, v in totals.items() if k not in ("loss", "bytes")}
         return details | {"grad_norm": norm} if good else {"skipped": True}
 

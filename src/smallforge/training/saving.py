@@ -1,6 +1,7 @@
 """Saving the loop to a checkpoint and restoring it, on a schedule or on a signal."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +18,13 @@ from smallforge.runs.checkpoints import Checkpoint, save_checkpoint, save_weight
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import flush_log
 from smallforge.runs.tensors import Tensors, load_into
-from smallforge.system.console import log
+from smallforge.system.console import discard_output, log, pipe_closed
 from smallforge.system.errors import Interrupted
 from smallforge.system.shards import whole
 from smallforge.training.loop import Callback, Loop, State
 from smallforge.training.schedule import Schedule
+
+_SIGPIPE = 13
 
 
 def current_weights(loop: Loop) -> Tensors:
@@ -96,7 +99,7 @@ class Saving(Callback):
         self.signal_number = 0
 
     def on_step(self, loop: Loop) -> None:
-        number = max(loop.machine.gather(self.signal_number))
+        number = max(loop.machine.gather(self.signal_number or _SIGPIPE * pipe_closed.is_set()))
         periodic = loop.every(loop.settings.output.save_every) and not loop.state.bad_streak
         if loop.done or periodic or number:
             if loop.machine.rank == 0:
@@ -113,15 +116,22 @@ class Saving(Callback):
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM wait for the end of the step. A second Ctrl-C does not."""
+        """Ctrl-C, SIGTERM and SIGHUP wait for the end of the step. A second Ctrl-C does not."""
 
         def note(number: int, _: FrameType | None) -> None:
             if number == self.signal_number == signal.SIGINT:
                 raise KeyboardInterrupt
             self.signal_number = number
+            if number == hangup and sys.__stderr__ and on_terminal:
+                discard_output(sys.__stderr__)
 
+        hangup = getattr(signal, "SIGHUP", None)
+        on_terminal = bool(sys.__stderr__ and sys.__stderr__.isatty())
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hangup and signal.getsignal(hangup) != signal.SIG_IGN:  # as it is under nohup
+            numbers.append(hangup)
         on_main = threading.current_thread() is threading.main_thread()
-        before = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
+        before = {n: signal.signal(n, note) for n in numbers if on_main}
         try:
             yield
         finally:
