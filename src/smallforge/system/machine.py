@@ -1,9 +1,11 @@
 """The device, the precision, and this process's place among those that `torchrun` started."""
 
 import os
+import shutil
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smallforge.system.errors import InputError
+from smallforge.system.console import log
+from smallforge.system.errors import InputError, first_line
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,13 +57,14 @@ class Machine:
 
     def join(self) -> None:
         """Meet the other processes, if there are any, and set the device up for training."""
+        _refuse_sharing(self.device)
         if self.device.type == "cuda":
             self.device = torch.device(
                 "cuda", int(os.environ.get("LOCAL_RANK", self.device.index or 0))
             )
             torch.cuda.set_device(self.device)
             torch.set_float32_matmul_precision("high")
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if _ranks() > 1:
             if not dist.is_initialized():
                 dist.init_process_group(
                     "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
@@ -130,11 +134,62 @@ def pick_device(name: str) -> torch.device:
     present = [kind for kind, count in counts.items() if count]
     kind, _, index = (present[0] if name == "auto" else name.lower()).partition(":")
     if not (index or "0").isdigit() or int(index or 0) >= counts.get(kind, 0):
+        why = f" {cuda_problem()}" if kind == "cuda" and cuda_problem() else ""
         raise InputError(
-            f"The device {name} is not available here. Pass --device {' or '.join(present)}, "
-            "or leave --device out."
+            f"The device {name} is not available here.{why} "
+            f"Pass --device {' or '.join(present)}, or leave --device out."
         )
+    if (name == "auto" or kind == "cuda") and (problem := cuda_problem(int(index or 0))):
+        # One rank that went to the CPU would leave the others waiting for it.
+        if kind == "cuda" and (name != "auto" or _ranks() > 1):
+            raise InputError(f"{problem} To go on without it, pass --device cpu.")
+        _warn_once(f"Using the CPU. {problem}")
+        return torch.device("cpu")
     return torch.device(kind, int(index)) if index and kind != "cpu" else torch.device(kind)
+
+
+@cache
+def cuda_problem(index: int = 0) -> str | None:
+    """Why torch cannot use an NVIDIA card that is there, and the remedy."""
+    remedy = "Install a build of torch that suits the card and driver, from pytorch.org."
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi"):
+        return f"There is an NVIDIA driver, but torch {torch.__version__} has no CUDA. {remedy}"
+    if not (count := torch.cuda.device_count()):
+        return None
+    # The count comes from NVML, which knows nothing of this build. Only running a kernel tells.
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", index)) % count)
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
+        if is_out_of_memory(error):
+            return f"The memory of {device} is full. End the programs that nvidia-smi lists."
+        cause = first_line(error).partition(". Please")[0].rstrip(".")
+        return f"torch {torch.__version__} cannot use {device}: {cause}. {remedy}"
+    return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _refuse_sharing(device: torch.device) -> None:
+    """Each process of `torchrun` needs a GPU of its own."""
+    if device.type == "mps" and _ranks() > 1:
+        raise InputError(
+            "torchrun cannot share a Mac's one GPU among processes. Start smallforge without "
+            "torchrun, or pass --device cpu."
+        )
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if device.type == "cuda" and processes > (count := torch.cuda.device_count()):
+        raise InputError(
+            f"torchrun started {processes} processes on this machine, which has {count} "
+            f"GPU{'s' * (count > 1)}. Pass --nproc-per-node {count}, or --device cpu."
+        )
 
 
 def has_native_bf16() -> bool:
