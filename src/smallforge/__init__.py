@@ -9,7 +9,7 @@ from smallforge.system.old_names import OldNames
 
 if TYPE_CHECKING:
     from smallforge.api import finetune, load, prepare, resume, train
-    from smallforge.api.experiments import check, compare, probe, tune
+    from smallforge.api.experiments import check, compare, doctor, probe, tune
     from smallforge.api.publishing import export, push, report
 
 sys.meta_path.append(OldNames())
@@ -20,6 +20,7 @@ __all__ = [
     "SmallforgeError",
     "check",
     "compare",
+    "doctor",
     "export",
     "finetune",
     "load",

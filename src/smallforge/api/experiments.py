@@ -119,3 +119,13 @@ def tune(
 
     searched = read_space(Path(space)) if space else default_space(settings)
     return Tuning(settings, searched, storage, study_name, trust_code).run(trials)
+
+
+def doctor(**options: Any) -> dict[str, Any]:
+    """What this machine would use and why, and whether it trains as a CPU does.
+
+    Takes `device`, `bf16`, `fp16` and `compile`. Gives `ok`, `versions`, `choices` and `checks`.
+    """
+    from smallforge.experiments.doctor import examine
+
+    return examine(resolve(options).training)

@@ -13,6 +13,7 @@ from smallforge.cli import (
     chat,
     check,
     compare,
+    doctor,
     evaluate,
     generate,
     models,
@@ -48,6 +49,7 @@ for name, command in {
     "push": share.push,
     "prepare": prepare.prepare,
     "models": models.models,
+    "doctor": doctor.doctor,
 }.items():
     app.command(name, cls=repeats.Command)(command)  # type: ignore[type-var]
 app.add_typer(probe.app, name="probe")
