@@ -192,6 +192,16 @@ def test_a_base_is_scored_on_conversations_without_being_changed(trained, chats)
     assert run.tokenizer.vocab_size == size
 
 
+def test_the_remedies_that_a_refused_row_names_are_flags_of_training_and_scoring(cli):
+    Path("rows.csv").write_text("prompt,completion,weight,label\na,b,0.5,7\nb,a,2,7\n")
+    options = {"dataset": "rows.csv", "size": "tiny", "max_steps": 1, "json": True}
+    assert "--ignore-fields weight" in cli("train", **options).err
+    remedies = {"ignore_fields": "weight,label", "chat_template": "own", "markers": "text"}
+    run = cli("train", **options, **remedies).json["run_dir"]
+    assert cli("eval", run, dataset="rows.csv", json=True).json["tokens"] == 4
+    assert cli("eval", run, dataset="rows.csv", ignore_fields="weight").status == 2
+
+
 def test_chat_refuses_a_line_that_is_not_utf8_and_goes_on(chats, cli, monkeypatch):
     run = smallforge.train(chats, size="tiny", tokenizer="byte", max_steps=1).run_dir
     expected = cli("chat", run, prompt="a cat", temperature=0, max_new_tokens=4).out

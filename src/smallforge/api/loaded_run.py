@@ -9,6 +9,7 @@ from smallforge.config.request import validate
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
 from smallforge.data.in_memory import as_spec
+from smallforge.data.markers import TextEncoder
 from smallforge.data.pairs import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
@@ -48,7 +49,7 @@ class Run:
         """Like `generate`, with the ids and the reason for stopping."""
         self._expect_translator(False)
         tokenizer = self.tokenizer
-        ids = tokenizer.encode(prompt) or [tokenizer.eos_id or 0]  # as at the start of a document
+        ids = TextEncoder(tokenizer, self.settings.data).prompt(prompt)
         return complete(
             self.model, tokenizer, ids, Sampling(**sampling), [tokenizer.eos_id], on_text
         )
@@ -97,7 +98,7 @@ class Run:
         if dataset is None:
             inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
         else:
-            named = ("source_lang", "target_lang", "token_dtype")
+            named = ("source_lang", "target_lang", "token_dtype", "markers", "ignore_fields")
             named += () if any(reading.get(name) for name in _COLUMNS) else _COLUMNS  # type: ignore[assignment]
             inherited = {f"data.{name}": getattr(own.data, name) for name in named}
         settings = validate({"training.seq_len": own.training.seq_len} | inherited | given)

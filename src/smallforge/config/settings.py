@@ -108,6 +108,12 @@ class DataSettings(Section):
     """The width of the ids in a `.bin` file that does not record it."""
     vocab_size: Count | None = None
     """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
+    ignore_fields: str | list[str] = ""
+    """Fields of rows and messages to pass over, with commas between: `label,images`."""
+    chat_template: Literal["base", "own"] = "base"
+    """`base` takes the tokenizer's chat template if it has one, and `own` always smallforge's."""
+    markers: Literal["tokens", "text"] = "tokens"
+    """Whether a tokenizer's markers in plain text are read as `tokens` or stay `text`."""
     reader_version: Annotated[int, Field(ge=1, le=2)] = 2
     """1 reads data as smallforge 0.1.0 did, so that the runs it began keep their tokens."""
 

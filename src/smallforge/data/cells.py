@@ -1,6 +1,7 @@
 """The fields of a row, checked for their type."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,12 @@ def text_of(cells: dict[str, Any], name: str) -> str:
     value = cells.get(name)
     if not isinstance(value, str | int | float | None) or isinstance(value, bool):
         raise BadRow(f"{name} should be text, and is a {type(value).__name__}.")
-    return "" if value is None else str(value)
+    return "" if is_missing(value) else str(value)
+
+
+def is_missing(value: Any) -> bool:
+    """Null, empty, or the NaN that pandas writes for either."""
+    return value in (None, "", [], {}) or (isinstance(value, float) and math.isnan(value))
 
 
 def unpacked(value: Any) -> Any:

@@ -1,27 +1,37 @@
-"""Conversations as tokens, by the tokenizer's chat template or else by ours."""
+"""Conversations as tokens: the ids that `apply_chat_template` gives, and which are answers."""
 
-import re
+import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from datetime import date
+from functools import cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import tokenizers
 from numpy.typing import NDArray
 
-from smallforge.data.shapes import Message
+from smallforge.data import own_template
+from smallforge.data.chat_layout import Layout, Layouts, Refusal, Template, Unusable
+from smallforge.data.messages import Conversation, Message
+from smallforge.data.own_template import MARKERS, START, TEMPLATE, is_ours
+from smallforge.data.stored import LEARNT
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer
+from smallforge.system.confined import Runaway, confined_map
 from smallforge.system.errors import InputError
 
-MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")
-TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ '<|' + message['role'] + '|>\\n' + message['content'] }}"
-    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+_REMEDY = (
+    "Mend the row, leave a field out with --ignore-fields NAME, or train with "
+    "smallforge's own template, which writes everything: --chat-template own."
 )
-_SLOT = re.compile("\ue000(\\d+)\ue001")
+_ENDING = (
+    "{% set ended = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set ends = message['role'] == 'assistant' and not message['tool_calls'] %}"
+    "{% set ended.messages = ended.messages + "
+    "[dict(message, content=message['content'] + eos_token) if ends else message] %}"
+    "{% endfor %}{% set messages = ended.messages %}{{ '' }}"
+)
 
 
 class Encoded(NamedTuple):
@@ -30,112 +40,157 @@ class Encoded(NamedTuple):
     """True for the tokens of answers and their end tokens."""
 
 
-class _Part(NamedTuple):
-    content: str | int
-    """Text, or the id of a special token."""
-    answer: bool
-
-
-def install_template(tokenizer: Tokenizer) -> None:
-    """Give a tokenizer that has no chat template ours, with its markers."""
-    if "chat_template" not in tokenizer.config:
+def install_template(tokenizer: Tokenizer, *, replace: bool = False) -> None:
+    """Make a tokenizer ready to train on conversations. One that has no chat template gets ours,
+    with its markers."""
+    config = tokenizer.config
+    if replace or "chat_template" not in config:
         if tokenizer.eos_id is None:
             tokenizer.ensure_special("eos_token", SPECIALS["eos_token"])
         tokenizer.add_specials(MARKERS)
-        tokenizer.config["chat_template"] = TEMPLATE
+        config["chat_template"] = TEMPLATE
+    if is_ours(config["chat_template"]):
+        config["chat_template"] = _ours_for(tokenizer)
+        return
+    if "strftime_now" in str(config["chat_template"]):
+        # The run keeps this date, or resuming on another day would meet other tokens.
+        config.setdefault("template_date", date.today().isoformat())
+    if isinstance(config["chat_template"], str) and not ChatFormat(tokenizer).template.end:
+        config["chat_template"] = _ENDING + config["chat_template"]
+
+
+def _ours_for(tokenizer: Tokenizer) -> str:
+    start = tokenizer.spelled(tokenizer.start_ids)
+    if start:
+        tokenizer.config["bos_token"] = start
+    return START + TEMPLATE if start else TEMPLATE
 
 
 class ChatFormat:
-    """The template only ever sees placeholders, so nothing in a message can become a marker."""
+    """A conversation is rendered whole and tokenised once. A marker in a message stays text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        sources = tokenizer.templates or {"default": _ours_for(tokenizer)}
+        if "default" not in sources:
+            raise InputError(f"None of the chat templates {', '.join(sources)} is the default.")
+        added = [token.content for token in tokenizer.backend.get_added_tokens_decoder().values()]
+        self.template = Template(
+            source=sources["default"],
+            source_for_tools=sources.get("tool_use", sources["default"]),
+            tokens={
+                key: token for key, token in tokenizer.config.items() if key.endswith("_token")
+            },
+            markers=tokenizer.specials,
+            added=[token for token in added if token.strip()],
+            secret=str(10**17 + secrets.randbelow(9 * 10**17)),
         )
-        source = tokenizer.config.get("chat_template", TEMPLATE)
-        try:
-            # The generation tags of `transformers` only mark answers, which is done here.
-            self._template = environment.from_string(
-                re.sub(r"(\{%-?\s*)(end)?generation\b", _as_plain_block, source)
-            )
-        except TemplateError as error:
-            raise InputError(f"The chat template cannot be read: {error}") from None
-        markers = sorted(tokenizer.specials, key=len, reverse=True)
-        self._markers = re.compile(f"({'|'.join(map(re.escape, markers)) or '(?!)'})")
-        self._skeletons: dict[tuple[tuple[str, ...], bool], list[str]] = {}
-        exchange = [{"role": role, "content": "x"} for role in ("user", "assistant")]
-        ends = [p.content for p in self._parts(exchange, False) if p.answer]
-        self.end_id = ends[-1] if isinstance(ends[-1], int) else None
+        [(end, opens)] = self._ask([None], self.template)
+        self.template = self.template._replace(end=end, opens=opens)
+        self.end_id = tokenizer.backend.token_to_id(end) if end else tokenizer.eos_id
         """The token that ends an answer."""
+        self._lost_reasoning = 0
+
+    def notes(self, name: str) -> list[str]:
+        """What the user should know of the rows so far, which are those of `name`."""
+        notes = []
+        if self.template.source.startswith(_ENDING):
+            notes.append(
+                "The base's chat template ends an answer with no token, so a model could not "
+                f"learn to stop. The run's copy of it adds {self.template.end}."
+            )
+        if self._lost_reasoning:
+            notes.append(
+                f"The chat template leaves the reasoning out of {self._lost_reasoning:,} answers "
+                f"of {name} that a later question follows. To learn it, end a row with each."
+            )
+        return notes
 
     def encode_many(self, conversations: Sequence[list[Message]]) -> list[Encoded]:
-        return self._encode([self._parts(messages, False) for messages in conversations])
+        rows = self.encode_rows([Conversation(messages) for messages in conversations])
+        return [Encoded(ids, uses == LEARNT) for ids, uses in rows]
 
-    def prompt(self, messages: list[Message]) -> list[int]:
+    def encode_rows(self, conversations: Sequence[Conversation]) -> list[tuple[Ids, Ids]]:
+        """The ids of each, and for every id whether it is `CONTEXT`, `LEARNT` or `BARRED`."""
+        dated = self.template._replace(date=self.tokenizer.config.get("template_date"))
+        layouts = self._ask([(conversation, False) for conversation in conversations], dated)
+        self._lost_reasoning += sum(layout.lost_reasoning for layout in layouts)
+        return self._encode(layouts)
+
+    def prompt(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
         """The conversation, followed by the opening of the next answer."""
-        for message in messages:
-            self.tokenizer.encode(message["content"])  # names what the tokenizer cannot spell
-        ids: list[int] = self._encode([self._parts(messages, True)])[0].ids.tolist()
+        if self.tokenizer.kind in ("char", "ids"):
+            for message in messages:
+                self.tokenizer.encode(message.get("content", ""))  # names what it cannot spell
+        layouts = self._ask([(Conversation(messages, tools), True)], self.template)
+        ids: list[int] = self._encode(layouts)[0][0].tolist()
         return ids
 
-    def _encode(self, conversations: list[list[_Part]]) -> list[Encoded]:
-        texts = [p.content for parts in conversations for p in parts if isinstance(p.content, str)]
-        encoded = iter(self.tokenizer.encode_many(texts))
-        results = []
-        for parts in conversations:
-            ids = [next(encoded) if isinstance(p.content, str) else [p.content] for p in parts]
-            answer = np.repeat([part.answer for part in parts], list(map(len, ids)))
-            results.append(Encoded(np.concatenate(ids, dtype=np.int64), answer))
+    def _ask(self, requests: list[tuple[Conversation, bool] | None], template: Template) -> Any:
+        def subject(request: tuple[Conversation, bool] | None) -> str:
+            return f"{request[0].place}: the chat template" if request else "The chat template"
+
+        try:
+            if is_ours(template.source) and is_ours(template.source_for_tools):
+                answers = list(map(Layouts(template, own_template.render).answer, requests))
+            else:
+                answers = confined_map("smallforge.data.base_template:layouts", template, requests)
+        except Runaway as error:
+            raise InputError(
+                f"{subject(requests[error.index])} loops or grows without end, and was stopped. "
+                "Mend it, or train with smallforge's own: --chat-template own."
+            ) from None
+        for request, answer in zip(requests, answers, strict=True):
+            if isinstance(answer, Refusal):
+                training = request and not request[1] and not isinstance(answer, Unusable)
+                message = f"{subject(request)} {str(answer).rstrip('.')}."
+                raise InputError(f"{message}\n{_REMEDY}" if training else message)
+        return answers
+
+    def _encode(self, layouts: list[Layout]) -> list[tuple[Ids, Ids]]:
+        texts = ["".join(text for text, _ in layout.stretches) for layout in layouts]
+        if self.tokenizer.kind == "char" and "unk_token" not in self.tokenizer.config:
+            for text in texts:  # the library would leave out what it cannot spell
+                self.tokenizer.encode_many(self.tokenizer.marker_pattern.split(text)[::2])
+        plain = [text for text, layout in zip(texts, layouts, strict=True) if not layout.aliased]
+        encodings = iter(self.tokenizer.marker_reader.encode_batch(plain, add_special_tokens=False))
+        results: list[tuple[Ids, Ids]] = []
+        for text, layout in zip(texts, layouts, strict=True):
+            if layout.aliased:
+                backend, real_ids = self._alias_reader
+                encoding = backend.encode(text, add_special_tokens=False)
+                ids = [real_ids.get(index, index) for index in encoding.ids]
+            else:
+                encoding = next(encodings)
+                ids = encoding.ids
+            results.append((np.array(ids, np.int64), _uses(layout, encoding.offsets)))
         return results
 
-    def _parts(self, messages: list[Message], opening: bool) -> list[_Part]:
-        parts: list[_Part] = []
-
-        def add(content: str | int, answer: bool) -> None:
-            last = parts[-1] if parts else _Part(0, answer)
-            if isinstance(content, str) and isinstance(last.content, str) and last.answer == answer:
-                parts[-1] = _Part(last.content + content, answer)
-            elif content != "":
-                parts.append(_Part(content, answer))
-
-        answering = False
-        for index, piece in enumerate(self._skeleton(messages, opening)):
-            if index % 2:
-                answering = messages[int(piece)]["role"] == "assistant"
-                add(messages[int(piece)]["content"], answering)
-                continue
-            spans = self._markers.split(piece)
-            if answering and (len(spans) == 1 or spans[0].strip()):  # it has no end token
-                if self.tokenizer.eos_id is not None:
-                    add(self.tokenizer.eos_id, True)
-                answering = False
-            for position, span in enumerate(spans):
-                add(self.tokenizer.specials[span] if position % 2 else span, answering)
-                answering = answering and not position % 2
-        return parts
-
-    def _skeleton(self, messages: list[Message], opening: bool) -> list[str]:
-        """The template's own text, alternating with the indices of the messages."""
-        roles = tuple(message["role"] for message in messages)
-        if (roles, opening) not in self._skeletons:
-            slots = [{"role": role, "content": f"\ue000{i}\ue001"} for i, role in enumerate(roles)]
-            tokens = {role: self.tokenizer.config.get(role, "") for role in SPECIALS}
-            try:
-                text = self._template.render(
-                    messages=slots, add_generation_prompt=opening, raise_exception=_refuse, **tokens
+    @cached_property
+    def _alias_reader(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:
+        """A tokenizer that takes markers for text and their aliases for tokens, and the ids that
+        the aliases stand for."""
+        backend = self.tokenizer.copy().backend
+        backend.post_processor = None
+        markers = {i: t for i, t in backend.get_added_tokens_decoder().items() if t.special}
+        aliases = {index: self.template.alias(token.content) for index, token in markers.items()}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    aliases[i], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
                 )
-            except TemplateError as error:
-                raise InputError(
-                    f"The chat template refuses the turns {', '.join(roles)}: {error}"
-                ) from None
-            self._skeletons[roles, opening] = _SLOT.split(text)
-        return self._skeletons[roles, opening]
+                for i, t in markers.items()
+            ]
+        )
+        return backend, {backend.token_to_id(alias): index for index, alias in aliases.items()}
 
 
-def _as_plain_block(match: re.Match[str]) -> str:
-    return match[1] + ("endif" if match[2] else "if true")
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+def _uses(layout: Layout, offsets: list[tuple[int, int]]) -> Ids:
+    """A token that straddles the edge of an answer belongs to the answer."""
+    uses, at = np.zeros(len(offsets), np.uint8), 0
+    for text, use in layout.stretches:
+        if use:
+            first = bisect_right(offsets, at, key=itemgetter(1))
+            uses[first : bisect_left(offsets, at + len(text), key=itemgetter(0))] = use
+        at += len(text)
+    return uses

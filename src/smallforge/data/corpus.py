@@ -135,7 +135,7 @@ def _write(
 
         def spool(each: Source, max_bytes: int | None) -> Spool:
             file = stack.enter_context(TemporaryFile(dir=cache_root()))
-            return Spool(each, file, data.split_seed, max_bytes, data.reader_version > 1)
+            return Spool(each, file, data, max_bytes)
 
         divided = divide(members, data, spool)
         learnt_from = [each for each in divided if "train" in each.parts] or divided

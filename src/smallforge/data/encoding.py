@@ -1,7 +1,8 @@
 """From spooled text to a folder of token files."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,9 +10,13 @@ import numpy as np
 import xxhash
 
 from smallforge.config.settings import DataSettings
+from smallforge.data import own_template
+from smallforge.data.markers import TextEncoder, describe_markers, reads_markers, without_markers
+from smallforge.data.messages import Conversation
 from smallforge.data.pairs import Pair
-from smallforge.data.shapes import Conversation, Item
+from smallforge.data.shapes import Item
 from smallforge.data.spool import Side, Spool
+from smallforge.data.stored import LEARNT
 from smallforge.data.token_files import FORMAT, META, dtype_for
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer
 from smallforge.data.tokenizer_specs import learn_tokenizer
@@ -40,22 +45,12 @@ def learn_vocabulary(
     `others` are more sources, of the same kind or plain text.
     """
 
-    def texts(spool: Spool, languages: slice) -> Iterator[str]:
-        if spool.is_text:
-            yield from (piece.text for piece in spool.pieces())
-            return
-        for item in spool.items():
-            if isinstance(item, Conversation):
-                yield from (f"{message['content']}\n" for message in item.messages)
-            else:
-                yield from item[languages] if isinstance(item, Pair) else [item]
-
     def learn(spec: str, languages: slice) -> Tokenizer:
         # A sentence is short, so a translator gains more from whole words than running text does.
         spools = (spool, *others)
         size = sum(each.bytes for each in spools) * (4 if data.source_lang else 1)
         return learn_tokenizer(
-            spec, lambda: (t for each in spools for t in texts(each, languages)), size
+            spec, lambda: (t for each in spools for t in _texts(each, "train", languages)), size
         )
 
     if data.target_tokenizer and target is None:
@@ -67,11 +62,26 @@ def learn_vocabulary(
     if kind == "conversations":
         from smallforge.data.chat_format import install_template
 
-        install_template(tokenizer)
+        if data.reader_version > 1:
+            install_template(tokenizer, replace=data.chat_template == "own")
+        elif not tokenizer.templates:
+            install_template(tokenizer)
+            tokenizer.config["chat_template"] = own_template.FIRST_TEMPLATE
     if kind == "pairs":
         for each in filter(None, (tokenizer, target)):
             _ready_for_pairs(each)
     return Vocabulary(tokenizer, target)
+
+
+def _texts(spool: Spool, side: Side, languages: slice = slice(2)) -> Iterator[str]:
+    """All that a tokenizer has to spell."""
+    for item in (p.text for p in spool.pieces(side)) if spool.is_text else spool.items(side):
+        if isinstance(item, Conversation):
+            yield from own_template.texts_of(item)
+        elif isinstance(item, Pair):
+            yield from item[languages]
+        else:
+            yield from without_markers(item) if reads_markers(spool.data) else [item]
 
 
 def _ready_for_pairs(tokenizer: Tokenizer) -> None:
@@ -90,12 +100,17 @@ def write_tokens(
     dtype, digest = dtype_for(vocabulary.size), xxhash.xxh3_64()
     unknown_id = vocabulary.tokenizer.special_id("unk_token")
     meta: dict[str, Any] = {"smallforge_tokens": FORMAT, "kind": kind, "dtype": dtype}
+    markers = defaultdict[str, Counter[str]](Counter)
     for name, (spool, side) in parts.items():
         counts: Counter[str] = Counter()
+        text = TextEncoder(vocabulary.tokenizer, spool.data)
         if kind == "text":
-            blocks = _text_blocks(spool, side, vocabulary.tokenizer)
+            blocks = _text_blocks(spool, side, text)
+        elif kind == "pairs":
+            blocks = _example_blocks(spool, side, _PairEncoder(vocabulary), folder / name)
         else:
-            blocks = _example_blocks(spool, side, vocabulary, folder / name, kind)
+            chats = _ChatEncoder(text, spool.data.reader_version)
+            blocks = _example_blocks(spool, side, chats, folder / name)
         with (folder / f"{name}.bin").open("wb") as file, progress("Tokenising") as update:
             for ids, size in blocks:
                 file.write(raw := ids.astype(dtype).tobytes())
@@ -103,7 +118,12 @@ def write_tokens(
                 counts.update(tokens=len(ids), bytes=size, unknown=int((ids == unknown_id).sum()))
                 update(counts["bytes"] / spool.bytes, f"{counts['tokens']:,} tokens")
         digest.update(name.encode())
+        if kind == "conversations" and spool.data.reader_version > 1:
+            digest.update(chats.masks.digest())  # a changed weight changes no id
+            notes += [n for n in chats.format.notes(f"{spool.name} ({name})") if n not in notes]
         meta[f"{name}_tokens"] = counts["tokens"]
+        markers[spool.name].update(text.found)
+        counts["unknown"] -= text.found[vocabulary.tokenizer.config.get("unk_token", "")]
         if counts["unknown"] and vocabulary.tokenizer.config[
             "unk_token"
         ] != vocabulary.tokenizer.config.get("eos_token"):
@@ -112,6 +132,7 @@ def write_tokens(
                 f"tokenizer and were read as <unk>{_examples_of_unseen(spool, side, vocabulary)}. "
                 "The byte and bpe tokenizers know every character."
             )
+    notes += [describe_markers(found, name) for name, found in markers.items() if found]
     vocabulary.save(folder)
     meta |= {"vocab_size": vocabulary.size, "fingerprint": digest.hexdigest(), "notes": notes}
     write_json(folder / META, meta)
@@ -120,7 +141,7 @@ def write_tokens(
 def _examples_of_unseen(spool: Spool, side: Side, vocabulary: Vocabulary) -> str:
     if vocabulary.tokenizer.kind != "char":
         return ""
-    found = (vocabulary.tokenizer.unseen(piece.text) for piece in spool.pieces(side))
+    found = map(vocabulary.tokenizer.unseen, _texts(spool, side))
     return f", such as {', '.join(map(repr, next(filter(None, found), [])[:5]))}"
 
 
@@ -137,25 +158,20 @@ def _groups(items: Iterable[tuple[T, int]]) -> Iterator[tuple[list[T], int]]:
         yield group, total
 
 
-def _text_blocks(spool: Spool, side: Side, tokenizer: Tokenizer) -> Iterator[tuple[Ids, int]]:
-    if tokenizer.kind == "ids":
+def _text_blocks(spool: Spool, side: Side, text: TextEncoder) -> Iterator[tuple[Ids, int]]:
+    if text.tokenizer.kind == "ids":
         raise InputError(
             f"{spool.name} is text, and this model has no tokenizer. Give token files."
         )
-    end = np.array([] if tokenizer.eos_id is None else [tokenizer.eos_id], np.int64)
     for pieces, size in _groups((piece, len(piece.text)) for piece in spool.pieces(side)):
-        arrays = []
-        for piece, ids in zip(pieces, tokenizer.encode_many([p.text for p in pieces]), strict=True):
-            arrays += [ids, end] if piece.ends_document else [ids]
-        yield np.concatenate(arrays), size
+        yield np.concatenate(text.encode(pieces)), size
 
 
 def _example_blocks(
-    spool: Spool, side: Side, vocabulary: Vocabulary, stem: Path, kind: str
+    spool: Spool, side: Side, encode: Callable[[list[Item]], list["Example"]], stem: Path
 ) -> Iterator[tuple[Ids, int]]:
     """The index has a row (length, source length, first target) for each example."""
-    encode = _PairEncoder(vocabulary) if kind == "pairs" else _ChatEncoder(vocabulary.tokenizer)
-    sized = ((item, len(str(item))) for item in spool.items(side))
+    sized = ((item, _size(item)) for item in spool.items(side))
     with (
         stem.with_suffix(".mask").open("wb") as masks,
         stem.with_suffix(".index").open("wb") as index,
@@ -163,9 +179,17 @@ def _example_blocks(
         for items, size in _groups(sized):
             examples = encode(items)
             masks.write(np.concatenate([mask for _, mask, _ in examples]).tobytes())
-            rows = [(len(ids), source, mask.argmax()) for ids, mask, source in examples]
+            rows = [(len(ids), source, (mask == LEARNT).argmax()) for ids, mask, source in examples]
             index.write(np.array(rows, np.int64).tobytes())
             yield np.concatenate([ids for ids, _, _ in examples]), size
+
+
+def _size(item: Item) -> int:
+    """As `str` gave it in 0.1.0. Text rows follow the conversations of their group, so the ids of
+    its runs depend on where the groups end."""
+    if isinstance(item, Conversation):
+        return len(f"Conversation(messages={item.messages}){item.tools or ''}")
+    return len(str(item))
 
 
 Example = tuple[Ids, Any, int]
@@ -173,20 +197,22 @@ Example = tuple[Ids, Any, int]
 
 
 class _ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, text: TextEncoder, reader_version: int) -> None:
+        from smallforge.data import reader_1
         from smallforge.data.chat_format import ChatFormat
 
-        self.tokenizer, self.format = tokenizer, ChatFormat(tokenizer)
+        self.text, self.format, self.masks = text, ChatFormat(text.tokenizer), xxhash.xxh3_64()
+        first = partial(reader_1.encode_rows, text.tokenizer)
+        self._encode = first if reader_version == 1 else self.format.encode_rows
 
     def __call__(self, items: list[Item]) -> list[Example]:
-        chats = [item.messages for item in items if isinstance(item, Conversation)]
         examples: list[Example] = []
-        for ids, answer in self.format.encode_many(chats):
-            end = len(answer) - int(answer[::-1].argmax())  # what follows the last answer is idle
-            examples.append((ids[:end], answer[:end], 0))
-        for ids in self.tokenizer.encode_many([item for item in items if isinstance(item, str)]):
-            ended = np.append(ids, [self.tokenizer.eos_id or 0])
-            examples.append((ended, np.arange(len(ended)) > 0, 0))
+        for ids, mask in self._encode([item for item in items if isinstance(item, Conversation)]):
+            end = len(mask) - int((mask[::-1] == LEARNT).argmax())  # what follows is idle
+            examples.append((ids[:end], mask[:end], 0))
+            self.masks.update(mask.tobytes())
+        for ids in self.text.encode([(item, True) for item in items if isinstance(item, str)]):
+            examples.append((ids, np.arange(len(ids)) > 0, 0))
         return examples
 
 

@@ -1,6 +1,6 @@
 """Rows that hold a sentence and its translation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -45,6 +45,12 @@ class PairShapes:
 
     def fits(self, columns: Collection[str]) -> bool:
         return "translation" in columns or self.columns(columns) is not None
+
+    def read_all(self, rows: Iterable[Row]) -> Iterator[Pair | None]:
+        return map(self.read, rows)
+
+    def notes(self, name: str) -> list[str]:
+        return []
 
     def read(self, row: Row) -> Pair | None:
         """The row's pair, or None if a side is empty."""

@@ -5,7 +5,7 @@ import numpy as np
 from smallforge.config.settings import TrainingSettings
 from smallforge.data.batches import IGNORE, Batch, Examples
 from smallforge.data.order import Keys
-from smallforge.data.stored import Stored
+from smallforge.data.stored import BARRED, LEARNT, Stored
 from smallforge.data.tokenizer import Ids
 from smallforge.system.console import log
 
@@ -45,8 +45,9 @@ class Sequences(Examples):
         """The source, the ids that follow it, and which of those are targets."""
         start = self.starts[key] + self.sources[key]
         span = slice(start, start + self.lengths[key] + 1)
-        ids, mask = self.ids[span].astype(np.int64), self.mask[span] | self.train_all
-        if self.is_cut[key] and self.end_id is not None and self.mask[span][-1]:
+        ids, uses = self.ids[span].astype(np.int64), self.mask[span]
+        mask = uses != BARRED if self.train_all else uses == LEARNT
+        if self.is_cut[key] and self.end_id is not None and uses[-1] == LEARNT:
             ids[-1] = self.end_id
         return self.ids[self.starts[key] : start], ids, mask
 
@@ -62,7 +63,7 @@ class Sequences(Examples):
         return Batch.of(inputs, targets, sources if self.pairs else None)
 
     def count_targets(self, keys: Keys) -> int:
-        if self.pairs or self.train_all:
+        if self.pairs:
             return int(self.lengths[keys].sum())
         return sum(int(self.example(key)[2][1:].sum()) for key in keys)
 

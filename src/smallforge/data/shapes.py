@@ -1,39 +1,36 @@
 """What a row means: a text or a conversation."""
 
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from smallforge.config.settings import DataSettings
-from smallforge.data.cells import BadRow, cells_of, text_of, unpacked
+from smallforge.data.cells import BadRow, unpacked
+from smallforge.data.messages import (
+    REASONING,
+    Conversation,
+    Fields,
+    Message,
+    MessageReader,
+    add_reasoning,
+    bad_field,
+    has_substance,
+    is_learnt,
+    objects_of,
+)
 from smallforge.data.pairs import Pair
 from smallforge.data.tables import Row, column_name
 from smallforge.system.errors import InputError
 
-Message = dict[str, str]
-
-
-class Conversation(NamedTuple):
-    messages: list[Message]
-
-
 Item = str | Conversation | Pair
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-}
 _EXCHANGES = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
 _ACCEPTED = (
     "Accepted: text; content; messages; conversations; instruction with output or response; "
     "prompt with completion. Name other columns with --text-column, or with --prompt-column "
     "and --response-column."
 )
+_MOST_NAMES = 30
 
 
 class Shapes:
@@ -49,72 +46,152 @@ class Shapes:
         else:
             self.known = [("messages",), ("conversations",), *_EXCHANGES, ("text",), ("content",)]
             self.advice = _ACCEPTED
-        self.named = bool(named)
+        self.named, self._version = bool(named), data.reader_version
+        ignored = data.ignore_fields
+        self._ignored = frozenset(
+            _names(*ignored.split(",") if isinstance(ignored, str) else ignored)
+        )
+        if self._ignored.intersection(REASONING):  # they are one field, and messages name one
+            self._ignored |= set(REASONING)
+        self._reader = MessageReader(self._ignored, self._note_unused)
+        self._unused: dict[str, None] = {}
+        self._counts: Counter[str] = Counter()
 
     def fits(self, columns: Collection[str]) -> bool:
         return any(all(name in columns for name in shape) for shape in self.known)
 
+    def read_all(self, rows: Iterable[Row]) -> Iterator[Item | None]:
+        """Like `read`, without the rows that are marked as not to be learnt."""
+        for row in rows:
+            marked = self._counts["marked rows"]
+            item = self.read(row)
+            if marked == self._counts["marked rows"]:
+                yield item
+
     def read(self, row: Row) -> Item | None:
-        """The row's content, or None if it is empty."""
+        """The row's content, or None if there is nothing to learn from it."""
         try:
-            return self._read(row.values)
+            return self._read(row)
         except BadRow as error:
-            raise InputError(f"{row.place}: {error} {self.advice}") from None
+            raise InputError(f"{row.place}: {error}") from None
 
-    def _read(self, values: Any) -> Item | None:
-        if isinstance(values, str):
-            return values if values.strip() else None
-        cells = cells_of(values, "The row")
-        shapes = [shape for shape in self.known if all(name in cells for name in shape)]
-        if not shapes and cells:
-            raise BadRow(f"The columns are {', '.join(name[:40] for name in list(cells)[:30])}.")
+    def notes(self, name: str) -> list[str]:
+        """What was passed over in the rows read so far."""
+        sentences = {
+            "marked rows": "Left out {:,} rows of {} whose label or weight says not to learn them.",
+            "marked": "{:,} answers of {} have weight 0 or lie in a prompt, and are only context.",
+            "empty": "{:,} answers of {} are empty, and are only context.",
+        }
+        notes = [
+            text.format(n, name) for key, text in sentences.items() if (n := self._counts[key])
+        ]
+        if self._unused:
+            notes.append(f"These fields of {name} are not used: {', '.join(self._unused)}.")
+        return notes
+
+    def _note_unused(self, fields: Fields) -> None:
+        for name in fields.left:
+            if name and len(self._unused) < _MOST_NAMES:
+                self._unused[name[:40]] = None
+
+    def _read(self, row: Row) -> Item | None:
+        if isinstance(row.values, str):
+            return row.values if row.values.strip() else None
+        fields = Fields(row.values, "The row", self._ignored)
+        shapes = [shape for shape in self.known if all(name in fields.names for name in shape)]
+        if not shapes and fields.names:
+            columns = ", ".join(name[:40] for name in fields.names[:_MOST_NAMES])
+            raise BadRow(f"The columns are {columns}. {self.advice}")
+        if self._version == 1:
+            from smallforge.data.reader_1 import read_row
+
+            return read_row(row, shapes, self.named)
         # In a table of mixed shapes, a row has the others' columns too, and they are empty.
-        shape = next((s for s in shapes if any(cells[n] not in (None, "") for n in s)), None)
-        if shape is None:
+        filled = [shape for shape in shapes if any(name in fields.left for name in shape)]
+        if not filled:
             return None
+        shape = next(
+            (s for s in filled if s[0] == filled[0][0] and s[-1] in fields.left), filled[0]
+        )
+        item: Item | None
         if len(shape) == 2:
-            return self._exchange(cells, *shape)
-        if shape[0] in ("messages", "conversations") and not self.named:
-            return _conversation([*_turn("system", cells, "system"), *_messages(cells[shape[0]])])
-        text = text_of(cells, shape[0])
-        return text if text.strip() else None
+            item = self._conversation(self._exchange(fields, *shape), fields, row.place)
+        elif shape[0] in ("messages", "conversations") and not self.named:
+            item = self._conversation(self._reader.read(fields.take(shape[0])), fields, row.place)
+        else:
+            item = text if (text := fields.text(shape[0])).strip() else None
+        self._note_unused(fields)
+        return item
 
-    def _exchange(self, cells: dict[str, Any], ask: str, answer: str) -> Conversation | None:
-        if isinstance(cells[ask], list) and isinstance(cells[answer], list):
-            return _conversation(_messages(cells[ask] + cells[answer]))
-        parts = [ask, "input", "context"] if ask == "instruction" and not self.named else [ask]
-        prompt = "\n".join(text for name in parts if (text := text_of(cells, name)).strip())
-        if not prompt:
+    def _exchange(self, fields: Fields, ask: str, answer: str) -> list[Message]:
+        if listed := _as_messages(fields.left.get(ask)):
+            fields.take(ask)
+            asked = _not_learnt(self._reader.read(listed))
+        else:
+            parts = [ask, "input", "context"] if ask == "instruction" and not self.named else [ask]
+            prompt = "\n".join(text for name in parts if (text := fields.text(name)).strip())
+            asked = [{"role": "user", "content": prompt}] if prompt else []
+        given = fields.left.get(answer)
+        # After a prompt of plain text, JSON in the answer is what the model is to write.
+        if (listed or not isinstance(given, str)) and (turns := _as_messages(given)):
+            fields.take(answer)
+            answers = self._reader.read(turns)
+        else:
+            answers = [{"role": "assistant", "content": fields.text(answer)}]
+            add_reasoning(answers[0], fields.reasoning())
+        earlier = self._history(fields.take("history"))
+        return [*earlier, *asked, *answers] if asked else []
+
+    def _history(self, value: Any) -> list[Message]:
+        """Alpaca's earlier turns: pairs of a question and its answer, or else messages."""
+        try:
+            turns = unpacked(value or [])
+            if isinstance(turns, list) and all(isinstance(t, list) and len(t) == 2 for t in turns):
+                roles = ("user", "assistant")
+                turns = [{"role": r, "content": t[i]} for t in turns for i, r in enumerate(roles)]
+            return self._reader.read(turns)
+        except BadRow:
+            raise bad_field("history", "should list [question, answer] pairs or messages") from None
+
+    def _conversation(
+        self, messages: list[Message], fields: Fields, place: str
+    ) -> Conversation | None:
+        for name in ("system", "system_prompt"):
+            system = {"role": "system", "content": fields.text(name)}
+            if system["content"].strip() and messages[:1] != [system]:
+                messages = [system, *messages]
+        tools = [t for name in ("tools", "functions") for t in objects_of(fields.take(name), name)]
+        roles = [message["role"] for message in messages]
+        if "tool" in roles and "assistant" not in roles[: roles.index("tool")]:
+            raise BadRow("A message with the role 'tool' comes before any call that it answers.")
+        answers = [message for message in messages if message["role"] == "assistant"]
+        marked = sum(has_substance(answer) and not is_learnt(answer) for answer in answers)
+        learnt = sum(map(is_learnt, answers))
+        if not fields.is_wanted() or (marked and not learnt and has_substance(answers[-1])):
+            self._counts["marked rows"] += 1
             return None
-        system = [] if self.named else _turn("system", cells, "system")
-        user = {"role": "user", "content": prompt}
-        return _conversation([*system, user, *_turn("assistant", cells, answer)])
+        if not learnt:
+            return None
+        self._counts.update(marked=marked, empty=len(answers) - marked - learnt)
+        return Conversation(messages, tools or None, place)
 
 
 def _names(*names: str | None) -> list[str]:
     return [column_name(name) for name in names if name]
 
 
-def _turn(role: str, cells: dict[str, Any], name: str) -> list[Message]:
-    content = text_of(cells, name)
-    return [{"role": role, "content": content}] if content.strip() else []
+def _as_messages(value: Any) -> list[Any] | None:
+    """`value` as a list, if it is a message, a list of them, or such a list spelled as JSON."""
+    if isinstance(value, str) and value.lstrip("[ \n").startswith('{"') and value.endswith("]"):
+        try:
+            turns = unpacked(value)
+        except BadRow:
+            return None
+        keys = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+        spelled = all(isinstance(t, dict) and any(k <= t.keys() for k in keys) for t in turns)
+        return turns if spelled else None
+    return value if isinstance(value, list) else [value] if isinstance(value, Mapping) else None
 
 
-def _messages(value: Any) -> list[Message]:
-    if not isinstance(turns := unpacked(value), list):
-        raise BadRow("A conversation should be a list of messages.")
-    messages = []
-    for turn in turns:
-        cells = cells_of(turn, "A message")
-        who, what = ("role", "content") if "role" in cells else ("from", "value")
-        if who not in cells or what not in cells:
-            raise BadRow("A message needs role and content, or from and value.")
-        if (role := _ROLES.get(column_name(cells[who]))) is None:
-            raise BadRow(f"The role {cells[who]!r} is none of {', '.join(_ROLES)}.")
-        messages.append({"role": role, "content": text_of(cells, what)})
-    return messages
-
-
-def _conversation(messages: list[Message]) -> Conversation | None:
-    answered = any(m["role"] == "assistant" and m["content"].strip() for m in messages)
-    return Conversation(messages) if answered else None
+def _not_learnt(messages: list[Message]) -> list[Message]:
+    return [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]

@@ -86,9 +86,9 @@ def open_source(spec: str, data: DataSettings, *, validation: bool = False) -> S
         def items() -> Iterator[Item | Document | None]:
             if stream.one_text:
                 return iter([Document(row.values["text"] for row in stream.rows())])
-            return map(shapes.read, stream.rows())
+            return shapes.read_all(stream.rows())
 
-        return Source(spec, items, stream, None, streamed=True)
+        return Source(spec, items, stream, None, streamed=True, notes=lambda: shapes.notes(spec))
     if data.source_lang:
         names = f"{spec}.{data.source_lang} and {spec}.{data.target_lang}"
         raise InputError(f"There is no file {spec}, nor the two files {names}. Check the path.")
@@ -115,13 +115,13 @@ def open_files(name: str, paths: list[Path], data: DataSettings) -> Source:
             if path in aligned:
                 yield from read_aligned(aligned[path], data.encoding)
             elif formats.has_rows(path, data):
-                yield from map(shapes.read, formats.rows_of(path, data, shapes, notes.append))
+                yield from shapes.read_all(formats.rows_of(path, data, shapes, notes.append))
             else:
                 yield Document(_pieces(path, data.encoding))
 
     read = [each for path in paths for each in aligned.get(path, [path])]
     size = sum(path.stat().st_size * (4 if path.suffix == ".gz" else 1) for path in read)
-    return Source(name, items, stamps(read), size, notes=lambda: notes)
+    return Source(name, items, stamps(read), size, notes=lambda: notes + shapes.notes(name))
 
 
 def _pieces(path: Path, encoding: str) -> Iterator[str]:

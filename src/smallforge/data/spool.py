@@ -4,11 +4,14 @@ import json
 import struct
 from collections import Counter
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import BinaryIO, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 
+from smallforge.config.settings import DataSettings
+from smallforge.data import markers
 from smallforge.data.pairs import Pair
 from smallforge.data.shapes import Conversation, Item
 from smallforge.data.sources import Document, Source
@@ -38,10 +41,11 @@ class Piece(NamedTuple):
 
 class Spool:
     def __init__(
-        self, source: Source, file: BinaryIO, seed: int, max_bytes: int | None, by_source: bool
+        self, source: Source, file: BinaryIO, data: DataSettings, max_bytes: int | None
     ) -> None:
-        """With `by_source`, all translations of a sentence count as copies of one row."""
-        self.name, self.file, self._by_source = source.name, file, by_source
+        self.name, self.file, self.data = source.name, file, data
+        self._by_source = data.reader_version > 1
+        """Whether all translations of a sentence count as copies of one row."""
         self.kinds: Counter[int] = Counter()
         self.bytes = self.empty = 0
         self.cut_short = False
@@ -52,15 +56,26 @@ class Spool:
         self._left_out: set[int] = set()
         expected = min(filter(None, (source.size, max_bytes)), default=None)
         with progress("Reading") as update:
-            for item in source.items():
+            for item in self._documents_apart(source.items()):
                 if self.cut_short or (max_bytes and self.bytes >= max_bytes):
                     self.cut_short = True
                     break
-                self._write(item, seed, max_bytes)
+                self._write(item, data.split_seed, max_bytes)
                 update(self.bytes / expected if expected else 0, megabytes(self.bytes))
         self.notes = source.notes()
         if not self.kinds:
-            raise InputError(f"{source.name} is empty: it holds no usable text. Choose other data.")
+            empty = f"{source.name} is empty: it holds no usable text. Choose other data."
+            raise InputError("\n".join([empty, *self.notes]))
+
+    def _documents_apart(
+        self, items: Iterator[Item | Document | None]
+    ) -> Iterator[Item | Document | None]:
+        for item in items:
+            if isinstance(item, Document) and markers.reads_markers(self.data):
+                for each in markers.documents_in(item.pieces, _LONG_FILE):
+                    yield each if isinstance(each, str) else Document(each)
+            else:
+                yield item
 
     def _write(self, item: Item | Document | None, seed: int, max_bytes: int | None) -> None:
         if item is None:
@@ -71,14 +86,19 @@ class Spool:
             kind = (
                 TEXT if isinstance(item, str) else PAIR if isinstance(item, Pair) else CONVERSATION
             )
-            text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
+            if isinstance(item, Conversation):
+                text = item.as_json()
+            else:
+                text = item if isinstance(item, str) else json.dumps(item, ensure_ascii=False)
             raw = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
             key = raw
             if self._by_source and isinstance(item, Pair):
                 key = " ".join(item.source.casefold().split()).encode(errors="replace")
-            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(key, seed), kind) + raw)
             self.kinds[kind] += 1
             self.bytes += len(raw)
+            if isinstance(item, Conversation):  # JSON has no raw newline
+                raw += f"\n{item.place}".encode(errors="replace")
+            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(key, seed), kind) + raw)
 
     def _write_document(self, document: Document, seed: int, max_bytes: int | None) -> None:
         start, size, blank = self.file.tell(), 0, True
@@ -179,18 +199,26 @@ class Spool:
             if self._gives_tail(record):
                 cut -= round(record.size * self._fraction)
                 cut += _first_break(self._read(cut, min(200, (end - cut) // 2 + 3, end - cut)))
+                cut = self._past_marker(cut, record.start, end)
             elif self._is_held(record):
                 cut = record.start
             start, stop = (record.start, cut) if side == "train" else (cut, end)
             if start < stop:
                 yield start, stop, record.kind
 
+    def _past_marker(self, cut: int, start: int, stop: int) -> int:
+        if not markers.reads_markers(self.data):
+            return cut
+        start, stop = max(start, cut - markers.LONGEST), min(stop, cut + markers.LONGEST)
+        return start + markers.past_marker(self._read(start, stop - start), cut - start)
+
     def pieces(self, side: Side = "train") -> Iterator[Piece]:
         for start, stop, _ in self._ranges(side):
             while start < stop:
                 raw = self._read(start, min(_PIECE, stop - start))
                 if start + len(raw) < stop:
-                    raw = raw[: _last_break(raw)]
+                    cut = self._past_marker(start + _last_break(raw), start, stop)
+                    raw = self._read(start, cut - start)
                 start += len(raw)
                 yield Piece(raw.decode(), start == stop)
 
@@ -199,8 +227,11 @@ class Spool:
             text = self._read(start, stop - start).decode()
             if kind in (FILE, TEXT):
                 yield text
+            elif kind == PAIR:
+                yield Pair(*json.loads(text))
             else:
-                yield (Pair if kind == PAIR else Conversation)(*json.loads(text))
+                content, _, place = text.partition("\n")
+                yield replace(Conversation(*json.loads(content)), place=place)
 
 
 def _starts_character(byte: int) -> bool:

@@ -9,6 +9,8 @@ from smallforge.data.vocabulary import Vocabulary
 
 VAL_FRACTION, VAL_BYTES, VAL_TOKENS = 0.05, 2_000_000, 500_000
 """By default this share is held out, up to this much text or this many ready-made ids."""
+CONTEXT, LEARNT, BARRED = range(3)
+"""The values of a mask. A barred token is of an answer that is not learnt even with all else."""
 
 
 class Stored(NamedTuple):

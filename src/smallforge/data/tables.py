@@ -18,7 +18,13 @@ _HEADER_SEARCH_LINES = 20
 _WORD = re.compile(r"[^\W\d][\w.-]*")
 _NAME = re.compile(r"[^\W\d][\w./-]*(?<!\.)(:? [\w()/-]+){0,2}")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)  # 1.50 stays 1.50
+
+
+class Numeral(str):
+    """A number in JSON, as it was written: as text, 1.50 stays 1.50."""
+
+
+_JSON = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, strict=False)
 
 
 class Row(NamedTuple):

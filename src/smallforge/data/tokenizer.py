@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, trainers
 
 from smallforge.system.errors import InputError
-from smallforge.system.files import read_json, write_json, write_text
+from smallforge.system.files import open_text, read_json, write_json, write_text
 
 Ids = NDArray[np.integer[Any]]
 SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 SMALLEST_BPE = 256 + len(SPECIALS)
+END_OF_TEXT = "<|endoftext|>"
 MAX_VOCABULARY = 2**22
 SPLIT_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
@@ -27,7 +28,9 @@ SPLIT_PATTERN = (
 """Keeps combining marks with their letters. llama.cpp knows it as `qwen35`, and can use no
 pattern that it does not know, so not a character of it may change."""
 _LONGEST_WORD = 256
-_END_TOKENS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
+MORE_TEMPLATES = "additional_chat_templates"
+_SETTINGS = ("kind", "template_date")
+_END_TOKENS = ("</s>", END_OF_TEXT, "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -101,15 +104,31 @@ class Tokenizer:
             raise InputError(f"{file} cannot be read as a tokenizer.json: {error}") from None
         beside = file.with_name("tokenizer_config.json")
         found = read_json(beside) if beside.is_file() and file.name == "tokenizer.json" else {}
+        if not isinstance(found, dict):
+            raise InputError(f"{beside} should hold a JSON object. Restore it from a copy.")
+        files = {each.stem: each for each in file.parent.glob(f"{MORE_TEMPLATES}/*.jinja")}
         if (template := file.with_name("chat_template.jinja")).is_file():
-            found["chat_template"] = template.read_text(encoding="utf-8")
-        config = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key in (*SPECIALS, "kind", "chat_template")
-            if isinstance(value := found.get(key), str | dict)
-        }
+            files["default"] = template
+        if files:
+            found["chat_template"] = {name: _read(each) for name, each in sorted(files.items())}
+        return cls.configured(backend, found, str(file))
+
+    @classmethod
+    def configured(
+        cls, backend: tokenizers.Tokenizer, found: dict[str, Any], name: str
+    ) -> "Tokenizer":
+        """With what matters of `found`, the content of a `tokenizer_config.json`."""
+        config: dict[str, Any] = {}
+        for key, value in found.items():
+            value = value.get("content") if isinstance(value, dict) else value
+            if isinstance(value, str) and (key in _SETTINGS or key.endswith("_token")):
+                config[key] = value
+        if len(named := _by_name(found.get("chat_template"))) == 1 and "default" in named:
+            config["chat_template"] = named["default"]
+        elif named:
+            config["chat_template"] = [{"name": n, "template": t} for n, t in named.items()]
         tokenizer = cls(backend, config)
-        _check_size(tokenizer.vocab_size, str(file))
+        _check_size(tokenizer.vocab_size, name)
         if tokenizer.kind == "file" and tokenizer.eos_id is None:
             known = (token for token in _END_TOKENS if backend.token_to_id(token) is not None)
             tokenizer.ensure_special("eos_token", next(known, SPECIALS["eos_token"]))
@@ -124,7 +143,7 @@ class Tokenizer:
 
     def add_specials(self, tokens: Sequence[str]) -> None:
         self.backend.add_special_tokens([AddedToken(t, normalized=False) for t in tokens])
-        for derived in ("vocab_size", "token_bytes", "specials"):
+        for derived in ("vocab_size", "token_bytes", "specials", "marker_pattern", "marker_reader"):
             self.__dict__.pop(derived, None)
 
     def ensure_special(self, role: str, token: str) -> None:
@@ -140,6 +159,38 @@ class Tokenizer:
     def specials(self) -> dict[str, int]:
         added = self.backend.get_added_tokens_decoder()
         return {token.content: index for index, token in added.items() if token.special}
+
+    @cached_property
+    def marker_pattern(self) -> re.Pattern[str]:
+        """Captures a marker. `<|endoftext|>` is one wherever there is an end token to mean."""
+        markers = {*self.specials, *([] if self.eos_id is None else [END_OF_TEXT])}
+        longest_first = sorted(markers, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    @cached_property
+    def marker_reader(self) -> tokenizers.Tokenizer:
+        """Like `backend`, but it takes a marker in text for the marker, as other runtimes do."""
+        reader = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        reader.post_processor = None  # it would trim the offsets
+        return reader
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """The chat templates by name. The only one is `default`."""
+        return _by_name(self.config.get("chat_template"))
+
+    @property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer itself puts before a text."""
+        if self.backend.post_processor is None:
+            return []
+        encoding = self.backend.encode("a")
+        added = encoding.special_tokens_mask
+        return list(encoding.ids[: added.index(0)]) if 0 in added else []
+
+    def spelled(self, ids: Iterable[int]) -> str:
+        """The names of tokens, which for markers is their text."""
+        return "".join(self.backend.id_to_token(index) or "" for index in ids)
 
     @property
     def eos_id(self) -> int | None:
@@ -159,9 +210,10 @@ class Tokenizer:
         bare = "ids" in (self.kind, other.kind)
         return bare or other.backend.get_vocab().items() <= self.backend.get_vocab().items()
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of `text`, without special tokens."""
-        if self.kind == "char" and (unseen := self.unseen(text)):
+    def encode(self, text: str, *, markers: bool = False) -> list[int]:
+        """The ids of `text`, with nothing added. Without `markers`, one that it holds is text."""
+        plain = self.marker_pattern.sub("", text) if markers else text
+        if self.kind == "char" and (unseen := self.unseen(plain)):
             raise InputError(
                 f"The char tokenizer never saw {', '.join(map(repr, unseen[:10]))}. "
                 "Leave that out, or train with --tokenizer byte or bpe."
@@ -170,20 +222,37 @@ class Tokenizer:
             raise InputError(
                 f"This run has no tokenizer: write ids below {self.vocab_size} with spaces between."
             )
-        ids: list[int] = self.encode_many([text.encode(errors="replace").decode()])[0].tolist()
+        text = text.encode(errors="replace").decode()
+        ids: list[int] = self.encode_many([text], markers=markers)[0].tolist()
         return ids
 
     def unseen(self, text: str) -> list[str]:
         return sorted(char for char in set(text) if self.backend.token_to_id(char) is None)
 
-    def encode_many(self, texts: list[str]) -> list[Ids]:
+    def encode_many(self, texts: list[str], *, markers: bool = False) -> list[Ids]:
         """Like `encode`, but a character that was never seen becomes `<unk>`."""
+        if markers and any(map(self.marker_pattern.search, texts)):
+            return self._encode_with_markers(texts)
         if self.kind == "byte":
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if self.kind == "char":
             return [self._encode_characters(text) for text in texts]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def _encode_with_markers(self, texts: list[str]) -> list[Ids]:
+        if self.backend.token_to_id(END_OF_TEXT) is None and self.eos_id is not None:
+            texts = [text.replace(END_OF_TEXT, self.config["eos_token"]) for text in texts]
+        if self.kind not in ("byte", "char"):
+            encodings = self.marker_reader.encode_batch_fast(texts, add_special_tokens=False)
+            return [np.array(encoding.ids, np.int32) for encoding in encodings]
+        results: list[Ids] = []
+        for text in texts:
+            spans = self.marker_pattern.split(text)
+            ids: list[Any] = [[self.specials.get(span)] for span in spans]
+            ids[::2] = self.encode_many(spans[::2])
+            results.append(np.concatenate(ids, dtype=np.int32))
+        return results
 
     def _encode_characters(self, text: str) -> Ids:
         points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
@@ -222,6 +291,21 @@ class Tokenizer:
         for (token, index), text in zip(ordinary.items(), texts, strict=True):
             sizes[index] = 1 if _BYTE_TOKEN.fullmatch(token) else len(text.encode()) - before
         return sizes
+
+
+def _read(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    """From any of the forms that `transformers` keeps them in."""
+    if isinstance(templates, list):
+        templates = {
+            str(t.get("name")): t.get("template") for t in templates if isinstance(t, dict)
+        }
+    named = templates if isinstance(templates, dict) else {"default": templates}
+    return {name: source for name, source in named.items() if isinstance(source, str)}
 
 
 def _check_size(size: int, owner: str) -> None:

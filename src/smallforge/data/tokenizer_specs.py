@@ -4,10 +4,13 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-from smallforge.data.tokenizer import MAX_VOCABULARY, SMALLEST_BPE, Tokenizer
+from smallforge.data.tokenizer import MAX_VOCABULARY, MORE_TEMPLATES, SMALLEST_BPE, Tokenizer
+from smallforge.system.console import log
 from smallforge.system.downloads import could_be_repository, fetch_file, fetch_optional
-from smallforge.system.errors import InputError
+from smallforge.system.errors import InputError, first_line
+from smallforge.system.files import read_json
 
 BPE_SAMPLE_BYTES = 32_000_000
 _SMALLEST_SAMPLE = 4_000_000
@@ -28,10 +31,37 @@ def existing_tokenizer(spec: str) -> Tokenizer | None:
     if spec.lower() == "byte":
         return Tokenizer.of_bytes()
     if Path(spec).expanduser().exists():
-        return Tokenizer.load(Path(spec).expanduser())
+        return _load(Path(spec).expanduser())
     if spec.endswith(".json") or not could_be_repository(full_hub_name(spec)):
         raise InputError(f"There is no tokenizer {spec}. Give {_KINDS}.")
-    return Tokenizer.load(_download(full_hub_name(spec)))
+    return _load(_download(full_hub_name(spec)))
+
+
+def _load(path: Path) -> Tokenizer:
+    """`transformers` builds a tokenizer anew by its class, and not always as `tokenizer.json`
+    says: SmolLM2's then splits the spaces before a digit differently. Where there is a chat
+    template, the ids have to be its ids. Otherwise it is not worth the seconds of importing it."""
+    tokenizer, folder = Tokenizer.load(path), path if path.is_dir() else path.parent
+    beside = folder / "tokenizer_config.json"
+    if not (tokenizer.templates and path in (folder, folder / "tokenizer.json")):
+        return tokenizer
+    if not beside.is_file() or "kind" in (found := read_json(beside)):
+        return tokenizer
+    if "tokenizer_class" not in found and not (folder / "config.json").is_file():
+        return tokenizer
+    from transformers import AutoTokenizer
+
+    try:
+        built: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = built.backend_tokenizer
+    except Exception as error:  # each class fails in its own ways
+        log.warning(
+            "transformers cannot load the tokenizer in %s (%s), so tokenizer.json alone is read.",
+            folder,
+            first_line(error),
+        )
+        return tokenizer
+    return Tokenizer.configured(backend, tokenizer.config | built.special_tokens_map, str(folder))
 
 
 def full_hub_name(name: str) -> str:
@@ -42,6 +72,13 @@ def _download(name: str) -> Path:
     path = fetch_file(name, "tokenizer.json")
     for optional in ("tokenizer_config.json", "chat_template.jinja"):
         fetch_optional(name, optional)
+    if Tokenizer.load(path).templates:
+        for optional in (
+            "config.json",
+            "special_tokens_map.json",
+            f"{MORE_TEMPLATES}/tool_use.jinja",
+        ):
+            fetch_optional(name, optional)
     return path
 
 

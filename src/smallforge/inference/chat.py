@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from smallforge.data.chat_format import ChatFormat
-from smallforge.data.shapes import Message
+from smallforge.data.messages import Message
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.models.language_model import LanguageModel
