@@ -10,10 +10,12 @@ from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
 from smallforge.data.in_memory import as_spec
 from smallforge.data.markers import TextEncoder
+from smallforge.data.minimal_pairs import read_minimal_pairs
 from smallforge.data.pairs import Pair
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluate
+from smallforge.evaluation.minimal_pairs import pair_scores
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
@@ -105,6 +107,9 @@ class Run:
         data, length = settings.data, settings.training.seq_len
         if data.source_lang and not self.model.translates:
             raise InputError(f"{self.path} is no translator. Leave --source-lang out.")
+        machine = Machine(next(self.model.parameters()).device)
+        if dataset is not None and (minimal_pairs := read_minimal_pairs(data)):
+            return pair_scores(self.model, self.tokenizer, minimal_pairs, machine)
         if self.model.longest and length > self.model.longest:
             raise InputError(
                 f"--seq-len {length} is past this model's limit of {self.model.longest}."
@@ -120,7 +125,6 @@ class Run:
         examples = examples_of(task_for(settings, corpus), corpus, "val", settings)
         examples.warn_of_dropped_rows("evaluation")
         batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
-        machine = Machine(next(self.model.parameters()).device)
         scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)
         if losses := by_source(scores, "loss"):
             scores = {k: v for k, v in scores.items() if "/" not in k} | {"loss_by_source": losses}

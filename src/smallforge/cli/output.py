@@ -43,8 +43,17 @@ def _line(name: str, value: Any) -> list[str]:
 
 
 def show_training(result: Result, as_json: bool) -> None:
-    if is_first_rank():
-        show({name: value for name, value in asdict(result).items() if name != "history"}, as_json)
+    figures = {name: value for name, value in asdict(result).items() if name != "history"}
+    if not is_first_rank():
+        return
+    if as_json:
+        show(figures, True)
+        return
+    network, table_size = result.parameters - result.table_parameters, result.table_parameters
+    split = f"{result.parameters:,}: {network:,} in the network, {table_size:,} in the n-gram table"
+    shown = {"parameters": split} if table_size else {}
+    show(figures | shown | {"table_parameters": None, "advice": None}, False)
+    print(printable("".join(f"\n{sentence}" for sentence in result.advice)))
 
 
 def show_plan(plan: RunPlan, as_json: bool) -> None:
@@ -66,6 +75,8 @@ def show_plan(plan: RunPlan, as_json: bool) -> None:
 def number(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4f}"
+    if isinstance(value, list) and all(isinstance(each, float) for each in value):
+        return " to ".join(map(number, value))  # an interval
     return f"{value:,}" if type(value) is int else str(value)
 
 

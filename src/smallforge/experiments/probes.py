@@ -23,6 +23,7 @@ from smallforge.experiments.subject import Subject
 from smallforge.models.language_model import LanguageModel
 from smallforge.planning.defaults import choose_optimizer
 from smallforge.planning.estimates import width_of
+from smallforge.runs.own_data import reload_corpus
 from smallforge.system.console import log, progress
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
@@ -47,8 +48,13 @@ def _trained_model(subject: Subject, machine: Machine) -> LanguageModel:
 
 def _held_out_text(subject: Subject, settings: Settings) -> Ids:
     own = subject.run_settings.data if subject.run_settings and not settings.data.dataset else None
-    given = settings.data.model_copy(update={"dataset": settings.data.dataset or "python-docs"})
-    corpus = load_corpus(own or given, subject.vocabulary, whole=own is None)
+    if own and subject.folder:
+        corpus = reload_corpus(
+            subject.folder, own, subject.vocabulary, "pass other text as --dataset."
+        )
+    else:
+        given = settings.data.model_copy(update={"dataset": settings.data.dataset or "python-docs"})
+        corpus = load_corpus(own or given, subject.vocabulary, whole=own is None)
     if corpus.kind != "text":
         raise InputError("This probe needs running text. Name some with --dataset.")
     parts = corpus.parts.get("val", {}).values()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from smallforge.config.settings import Settings
+from smallforge.jobs.advice import advise
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import by_source, history_of, read_rows
 from smallforge.system.errors import SmallforgeError
@@ -26,12 +28,17 @@ class Result:
     """`step`, `train_loss`, `val_loss` and `lr`, with an entry for each evaluation."""
     val_loss_by_source: dict[str, float] | None = None
     """The last `val_loss` of each of several data sets."""
+    table_parameters: int = 0
+    """Those of `parameters` that lie in the n-gram table, and not in the network."""
+    disk_bytes: int = 0
+    advice: list[str] = field(default_factory=list)
 
 
 def summarise(folder: RunFolder) -> Result:
     from smallforge.runs.checkpoints import best_note
 
     rows, record = read_rows(folder.log_file), folder.read_record()
+    settings = folder.read_settings()
     last = next((row for row in reversed(rows) if "val_loss" in row), None)
     if last is None:
         raise SmallforgeError(
@@ -43,7 +50,7 @@ def summarise(folder: RunFolder) -> Result:
         tokens=last["tokens"],
         parameters=record.parameters,
         trainable_parameters=record.trainable_parameters,
-        seq_len=folder.read_settings().training.seq_len,
+        seq_len=settings.training.seq_len,
         val_loss=last["val_loss"],
         best_val_loss=best_note(folder).get("val_loss"),
         val_bpb=last["val_bpb"],
@@ -51,4 +58,16 @@ def summarise(folder: RunFolder) -> Result:
         tokens_per_second=last["tokens"] / last["train_seconds"],
         history=history_of(rows),
         val_loss_by_source=by_source(last, "val_loss"),
+        table_parameters=_table_size(settings)
+        if record.table_parameters is None
+        else record.table_parameters,
+        disk_bytes=folder.size(),
+        advice=advise(rows, folder.resume_command, from_base=bool(settings.base.path)),
     )
+
+
+def _table_size(settings: Settings) -> int:
+    """For format 1, which does not record it."""
+    options = settings.model.options
+    order = options.get("ngram_order", 0)
+    return (order - 1) * options["ngram_rows"] * options["width"] if order > 1 else 0

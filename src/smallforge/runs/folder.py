@@ -77,6 +77,11 @@ class RunFolder:
     def resume_command(self) -> str:
         return f"smallforge resume {shlex.quote(str(self.path))}"
 
+    def size(self) -> int:
+        """In bytes. A file that has several names counts once."""
+        files = (file.lstat() for file in self.path.rglob("*") if file.is_file())
+        return sum({file.st_ino or id(file): file.st_size for file in list(files)}.values())
+
     def refuse_occupied(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose another --output-dir.")

@@ -1,0 +1,81 @@
+"""Grammar: how often a model finds the good sentence of a pair the likelier."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from smallforge.data.batches import IGNORE, Batch
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.evaluation.loss import evaluating
+from smallforge.evaluation.scoring import log_probabilities, read_batch
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.console import log, progress
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
+
+_BATCH_TOKENS = 2048
+
+
+def pair_scores(
+    model: LanguageModel, tokenizer: Tokenizer, pairs: list[tuple[str, str]], machine: Machine
+) -> dict[str, Any]:
+    """A tie counts half. Beside the accuracy stands that of always choosing the shorter."""
+    from scipy.stats import binomtest
+
+    sentences = [sentence for pair in pairs for sentence in pair]
+    if tokenizer.kind == "ids":
+        raise InputError("This model has no tokenizer, so it cannot read sentences.")
+    if tokenizer.kind == "char" and (unseen := tokenizer.unseen("".join(sentences))):
+        log.warning(
+            "The model has never seen %s, and reads <unk>.", ", ".join(map(repr, unseen[:5]))
+        )
+    distinct = list(dict.fromkeys(sentences))  # so that equal sentences tie exactly
+    found = dict(
+        zip(distinct, sentence_log_probabilities(model, tokenizer, distinct, machine), strict=True)
+    )
+    accuracy = _first_wins(np.array([found[sentence] for sentence in sentences]))
+    interval = binomtest(round(accuracy * len(pairs)), len(pairs)).proportion_ci(method="wilson")
+    return {
+        "pairs": len(pairs),
+        "pair_accuracy": accuracy,
+        "pair_accuracy_interval": [float(interval.low), float(interval.high)],
+        "shorter_sentence_accuracy": _first_wins(-np.array(list(map(len, sentences)))),
+    }
+
+
+def _first_wins(scores: NDArray[Any]) -> float:
+    return float((np.sign(scores[::2] - scores[1::2]).mean() + 1) / 2)
+
+
+def sentence_log_probabilities(
+    model: LanguageModel, tokenizer: Tokenizer, sentences: list[str], machine: Machine
+) -> NDArray[np.float64]:
+    """Of each as the beginning of a document, with no end token and no division by its length."""
+    start = tokenizer.start_ids or [tokenizer.eos_id or 0]
+    rows, totals = tokenizer.encode_many(sentences), np.zeros(len(sentences))
+    order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
+    if model.longest and len(start) + len(rows[order[0]]) - 1 > model.longest:
+        raise InputError(f"A sentence is longer than this model's limit of {model.longest} tokens.")
+    with evaluating(model, machine), progress("Scoring") as update:
+        at = 0
+        while at < len(order):
+            length = len(start) + len(rows[order[at]])
+            some = order[at : at + max(_BATCH_TOKENS // length, 1)]
+            ids, targets = (
+                np.zeros((len(some), length), np.int64),
+                np.full((len(some), length), IGNORE),
+            )
+            ids[:, : len(start)] = start
+            for row, index in enumerate(some):
+                span = slice(len(start), len(start) + len(rows[index]))
+                ids[row, span] = targets[row, span] = rows[index]
+            scored = read_batch(model, Batch.of(ids[:, :-1], targets[:, 1:]).to(machine.device))
+            chunks = log_probabilities(model, scored, tokenizer.vocab_size)
+            each = torch.cat([log_p.gather(1, t[:, None])[:, 0] for log_p, t in chunks]).cpu()
+            owners = np.repeat(some, [len(rows[index]) for index in some])
+            np.add.at(totals, owners, each.numpy())
+            at += len(some)
+            update(at / len(order), f"{at:,} sentences")
+    return totals
