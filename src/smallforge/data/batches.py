@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from smallforge.config.settings import TrainingSettings
 from smallforge.data.order import Keys
 from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
 
 IGNORE = -100
 
@@ -31,6 +33,29 @@ class Batch(NamedTuple):
             return None if tensor is None else tensor.to(device)
 
         return Batch(*map(moved, self))
+
+    def placed(self, machine: Machine, pad_id: int, longest: int) -> "Batch":
+        return (self.rounded(pad_id, longest) if machine.wants_few_shapes else self).to(
+            machine.device
+        )
+
+    def rounded(self, pad_id: int, longest: int) -> "Batch":
+        """Padded to a length of 16, 24, 32, 48, 64 and so on, or to `longest`."""
+
+        def padded(rows: Tensor, value: int) -> Tensor:
+            length = rows.shape[1]
+            unit = max(2 ** length.bit_length() // 4, 8)
+            wanted = min(max(-(-length // unit) * unit, 16), longest)
+            return F.pad(rows, (0, max(wanted - length, 0)), value=value)
+
+        targets = padded(self.targets, IGNORE)
+        same = targets.shape == self.targets.shape
+        return self._replace(
+            inputs=padded(self.inputs, pad_id),
+            targets=targets,
+            scored=self.scored if same else (targets != IGNORE).flatten().nonzero()[:, 0],
+            source=None if self.source is None else padded(self.source, pad_id),
+        )
 
     def unscored(self) -> "Batch":
         """The same inputs without a target."""
@@ -135,9 +160,14 @@ class Feed:
         self.steps_per_epoch = examples.steps_per_epoch(training, micro_batches)
 
     def __getitem__(self, step: int) -> Step:
+        return self.in_pieces(step, 1)
+
+    def in_pieces(self, step: int, pieces: int) -> Step:
+        """The same rows, with each micro-batch cut into `pieces`."""
         examples = self.examples
         keys = examples.step_keys(step, self.training, self.micro_batches)
-        mine = np.array_split(keys[self.rank :: self.ranks], -(-self.micro_batches // self.ranks))
+        parts = -(-self.micro_batches // self.ranks) * pieces
+        mine = np.array_split(keys[self.rank :: self.ranks], parts)
         batches = [examples.collate(k) for part in mine if len(part) for k in examples.refine(part)]
         if not batches:  # every rank has to take part in the exchange of gradients
             batches = [examples.collate(keys[-1:]).unscored()]

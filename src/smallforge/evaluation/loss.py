@@ -55,7 +55,8 @@ def evaluate(
             if first + machine.rank >= len(batches):  # a sharded model needs every rank to call it
                 batch = batch.unscored()
             sums["bytes"] += count_bytes(batch, vocabulary)
-            found = _batch_sums(model, batch.to(machine.device), vocabulary.size)
+            batch = batch.placed(machine, vocabulary.pad_id, examples.seq_len)
+            found = _batch_sums(model, batch, vocabulary.size)
             if source := examples.source_of(keys):
                 found |= {f"{name}/{source}": found[name] for name in ("loss", "tokens")}
             for name, value in found.items():

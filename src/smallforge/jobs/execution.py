@@ -14,7 +14,7 @@ from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.system.console import log, progress
 from smallforge.system.errors import CannotWrite, SmallforgeError
 from smallforge.system.machine import is_out_of_memory
-from smallforge.training import callbacks
+from smallforge.training import advice, callbacks
 from smallforge.training.acceleration import accelerate
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.saving import Saving, current_weights
@@ -49,14 +49,13 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         if not is_out_of_memory(error):
             raise
         raise SmallforgeError(
-            f"Out of memory at step {loop.state.step + 1}. "
-            "Lower --batch-size and raise --grad-accum, "
-            "lower --seq-len or --size, or pass --set training.activation_checkpointing=true."
+            f"Out of memory at step {loop.state.step + 1}. {advice.against_full_memory(loop)}"
         ) from None
     loop.machine.gather(None)  # the files are whole before any rank reads them
     if not math.isfinite(loop.row.get("val_loss", 0)):
         raise callbacks.Diverged(
-            f"The last validation loss of {folder.path} is not finite. Try a lower --lr."
+            f"The last validation loss of {folder.path} is not finite. "
+            + advice.against_divergence(loop)
         )
     if hooks.code.module is not None and folder.best.is_file():
         load_into(current_weights(loop), read_tensors(folder.best)[0], folder.best)

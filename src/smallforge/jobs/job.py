@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     "data.val_dataset",
     "base.path",
     "training.device",
+    "training.precision",
     "training.compile",
     "training.activation_checkpointing",
     "training.parallel",
@@ -81,7 +82,7 @@ def _resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks, how: _H
 
 
 def _proceed(folder: RunFolder | None, request: Request, hooks: Hooks, how: _How) -> Result:
-    with _interruptible(folder):
+    with _interruptible(folder), _advising_on_memory(request):
         from smallforge.jobs import execution, setup
         from smallforge.runs.checkpoints import load_newest
         from smallforge.system.machine import Machine
@@ -113,6 +114,22 @@ def _interruptible(folder: RunFolder | None) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise Interrupted(f"Stopped. To go on: {folder and folder.resume_command}", 2) from None
+
+
+@contextmanager
+def _advising_on_memory(request: Request) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        from smallforge.system.machine import is_out_of_memory
+        from smallforge.training.advice import against_full_memory_in_loading
+
+        if not is_out_of_memory(error):
+            raise
+        raise SmallforgeError(
+            f"Out of memory in setting up {request.base.path or request.model.label}. "
+            + against_full_memory_in_loading(request)
+        ) from None
 
 
 def _refuse_changes(before: Flat, settings: Settings) -> None:

@@ -14,6 +14,7 @@ from smallforge.data.vocabulary import Vocabulary
 from smallforge.jobs.hooks import Hooks
 from smallforge.models.language_model import LanguageModel
 from smallforge.planning import extension
+from smallforge.planning.defaults import may_split
 from smallforge.planning.facts import Facts, Hardware
 from smallforge.planning.planner import Planner, gather_facts
 from smallforge.planning.refusals import refuse_unshardable
@@ -110,6 +111,7 @@ def _ready(
     schedule = Schedule(warmup_steps(settings.optimizer, steps))
     torch.manual_seed(settings.training.seed + 1 + machine.rank)  # for dropout
     loop = Loop(model, facts.task, feed, vocabulary, settings, machine, schedule, steps)
+    loop.may_split = may_split(settings, record.sources.get, machine.ranks)
     return Ready(loop, val, record)
 
 

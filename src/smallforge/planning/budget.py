@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from smallforge.config.request import Request, under
-from smallforge.config.settings import Settings
 from smallforge.planning.defaults import expected_steps
 from smallforge.planning.facts import DISK_BYTES_PER_SECOND, Facts, Speed
 from smallforge.system.errors import UnfitModel
@@ -52,7 +51,7 @@ class Spent(NamedTuple):
 @dataclass
 class Budget:
     facts: Facts
-    measure: Callable[[Settings], Speed]
+    measure: Callable[[Request], Speed]
     seconds_left: Callable[[], float]
 
     def spend(self, request: Request) -> Spent:

@@ -1,6 +1,7 @@
 """The rules for what the user left open, where no speed has to be measured."""
 
 import math
+from collections.abc import Callable
 
 from smallforge.config.request import Request, under
 from smallforge.config.settings import Settings
@@ -114,6 +115,15 @@ def choose_evaluation(draft: Request, parameters: int) -> Request:
         affordable = int(2e12 / max(parameters, 1))
         values["evaluation.max_tokens"] = max(step * draft.evaluation.every // 2, affordable)
     return draft.add("default", values)
+
+
+def may_split(settings: Settings, source: Callable[[str], str | None], ranks: int) -> bool:
+    """Whether batches may be cut when memory runs out: only if the user did not size them.
+
+    Other ranks would wait for the one that starts again, and a carried state fixes the rows.
+    """
+    sized = "given" in (source("training.batch_size"), source("training.batch_tokens"))
+    return not sized and ranks == 1 and not settings.training.carry_state
 
 
 def expected_steps(settings: Settings, examples: Examples, micro_batches: int) -> float:

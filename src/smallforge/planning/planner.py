@@ -73,7 +73,7 @@ class Planner:
                 left = self.started + 60 * minutes - awake()
                 return min(self.machine.gather(max(left, 0.05)))
 
-            def measure(trial: Settings) -> Speed:
+            def measure(trial: Request) -> Speed:
                 return measure_speed(build(trial).model, trial, facts, self.machine, seconds_left())
 
             draft, steps, closing = Budget(facts, measure, seconds_left).spend(draft)

@@ -2,10 +2,11 @@
 
 import time
 
-from smallforge.config.settings import Settings
+from smallforge.config.request import Request
 from smallforge.data.batches import Feed
 from smallforge.models.kernels import choose_kernels
 from smallforge.models.language_model import LanguageModel
+from smallforge.planning.defaults import may_split
 from smallforge.planning.facts import Facts, Speed
 from smallforge.system.machine import Machine
 from smallforge.training.loop import Loop
@@ -13,7 +14,7 @@ from smallforge.training.schedule import Schedule
 
 
 def measure_speed(
-    model: LanguageModel, settings: Settings, facts: Facts, machine: Machine, seconds_left: float
+    model: LanguageModel, settings: Request, facts: Facts, machine: Machine, seconds_left: float
 ) -> Speed:
     """Time real steps at a rate of zero, which leaves the weights as they are."""
     still = settings.optimizer.model_copy(update={"lr": 0, "ngram_lr": 0, "ngram_restart": False})
@@ -25,6 +26,8 @@ def measure_speed(
     feed = Feed(examples, training, facts.micro_batches(trial), machine.rank, machine.ranks)
     alone = Machine.pick(str(machine.device), training.precision)
     loop = Loop(model, facts.task, feed, facts.corpus.vocabulary, trial, alone, Schedule(0), 1)
+    # A shape that is ours to choose should fit as it is.
+    loop.may_split = bool(facts.base) and may_split(settings, settings.source, machine.ranks)
     choose_kernels(model, machine.device)
     times: list[float] = []
     while all(machine.gather(_needs_more(times, seconds_left))):

@@ -18,6 +18,13 @@ from smallforge.system.errors import InputError, first_line
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",  # the CPU's allocator on Windows
+    "Cannot allocate memory",  # mapping a file
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
 
 
 @dataclass
@@ -54,6 +61,11 @@ class Machine:
         Not on MPS, whose fused AdamW ignores the flag that skips a step.
         """
         return self.device.type not in ("cpu", "mps")
+
+    @property
+    def wants_few_shapes(self) -> bool:
+        """MPS compiles a graph and holds buffers for each shape that it meets, and keeps them."""
+        return self.device.type == "mps"
 
     def join(self) -> None:
         """Meet the other processes, if there are any, and set the device up for training."""
@@ -222,6 +234,5 @@ def _container_limit(name: str) -> list[int]:
 def is_out_of_memory(error: BaseException) -> bool:
     text = str(error)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError)
-        and ("can't allocate memory" in text or "out of memory" in text)
+        isinstance(error, RuntimeError) and any(words in text for words in _OUT_OF_MEMORY)
     )

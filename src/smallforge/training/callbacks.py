@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.evaluation.scoring import bits_per_byte, perplexity
 from smallforge.runs.checkpoints import best_note, list_checkpoints
@@ -13,6 +14,7 @@ from smallforge.system.clock import awake
 from smallforge.system.console import Update, duration, log
 from smallforge.system.errors import SmallforgeError
 from smallforge.tasks.task import Validation, loss_scores
+from smallforge.training.advice import against_divergence
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.saving import keep_weights
 
@@ -51,7 +53,7 @@ class Divergence(Callback):
             )
             raise Diverged(
                 f"Stopped at step {state.step}: the loss or gradient was not finite "
-                f"{state.bad_streak} times in a row. {where} Try a lower --lr."
+                f"{state.bad_streak} times in a row. {where} {against_divergence(loop)}"
             )
 
 
@@ -71,7 +73,7 @@ class Evaluation(Callback):
             loop.done or loop.every(settings.every) or (settings.each_epoch and loop.epoch_ended)
         ):
             return
-        val = Validation(loop.model, self.val, loop.vocabulary, loop.settings, loop.machine)
+        val = Validation(loop.model, self.val, loop.vocabulary, _in_pieces(loop), loop.machine)
         loop.row |= loop.task.scores(val)
         if settings.train_loss:
             tokens = min(self.val.tokens, settings.max_tokens or self.val.tokens)
@@ -95,6 +97,14 @@ class Evaluation(Callback):
         unbeaten = cost <= best_note(self.folder).get("cost", math.inf)
         note = {"step": state.step, "cost": cost, "val_loss": loop.row["val_loss"]}
         keep_weights(loop, self.folder.best, note, write=unbeaten)
+
+
+def _in_pieces(loop: Loop) -> Settings:
+    """Evaluation's batches shrink as training's had to."""
+    chosen = loop.settings.evaluation
+    rows = max((chosen.batch_size or 1) // loop.state.pieces, 1)
+    smaller = chosen.model_copy(update={"batch_size": rows})
+    return loop.settings.model_copy(update={"evaluation": smaller})
 
 
 class Log(Callback):

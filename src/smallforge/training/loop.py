@@ -16,7 +16,8 @@ from smallforge.layers.cache import Cache
 from smallforge.models.language_model import LanguageModel
 from smallforge.runs.log import Row
 from smallforge.system.clock import awake
-from smallforge.system.machine import Machine
+from smallforge.system.console import log
+from smallforge.system.machine import Machine, is_out_of_memory
 from smallforge.tasks.task import Task
 from smallforge.training.optimizer import Optimizer
 from smallforge.training.schedule import Schedule, step_limit
@@ -43,6 +44,8 @@ class State:
     best: float | None = None
     evaluations_since_best: int = 0
     stopped_early: bool = False
+    pieces: int = 1
+    """Into how many each micro-batch is cut, since memory ran out."""
 
 
 class Callback:
@@ -79,6 +82,8 @@ class Loop:
         self.carried: list[Cache] = []
         self.row: Row = {}
         self.lr = 0.0
+        self.may_split = False
+        """Whether to cut the micro-batches when memory runs out."""
         self._fetched: dict[int, tuple[Step, list[Batch]]] = {}
 
     @property
@@ -142,8 +147,7 @@ class Loop:
     def queue_step(self) -> tuple[Step, dict[str, Tensor], dict[str, Tensor]]:
         """All of a step's work on the device. Returns its figures and statistics, still unread."""
         number, factors = self.state.step, self._rate_factors()
-        step, batches = self._fetched.get(number) or self._fetch(number)
-        figures, statistics = self._accumulate(step, batches, self._next_is_logged())
+        step, figures, statistics = self._gradients(number)
         figures["grad_norm"] = norm = self.optimizer.gradient_norm() / self.state.loss_scale
         skip = ~(norm + figures["loss"]).isfinite()
         clip = self.settings.optimizer.clip or math.inf
@@ -158,9 +162,24 @@ class Loop:
         self.optimizer.zero_grad()
         return step, figures, statistics
 
+    def _gradients(self, number: int) -> tuple[Step, dict[str, Tensor], dict[str, Tensor]]:
+        """In smaller pieces if memory runs out, since the update is the same."""
+        while True:
+            step, batches = self._fetched.get(number) or self._fetch(number)
+            try:
+                return step, *self._accumulate(step, batches, self._next_is_logged())
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and self.may_split and len(batches) < step.rows):
+                    raise
+            # Only here is the error gone, and with it the activations that it held.
+            self.optimizer.zero_grad()
+            self._fetched, self.state.pieces = {}, 2 * self.state.pieces
+            log.warning("Out of memory, so each batch is now cut in %d.", self.state.pieces)
+
     def _fetch(self, number: int) -> tuple[Step, list[Batch]]:
-        step = self.feed[number]
-        return step, [batch.to(self.machine.device) for batch in step.batches]
+        step = self.feed.in_pieces(number, self.state.pieces)
+        pad_id, longest = self.vocabulary.pad_id, self.feed.examples.seq_len
+        return step, [batch.placed(self.machine, pad_id, longest) for batch in step.batches]
 
     def _rate_factors(self) -> tuple[float, float]:
         state, settings, progress = self.state, self.settings.optimizer, self.progress
@@ -211,7 +230,8 @@ class Loop:
         state.step += 1
         state.tokens += step.targets
         state.good_streak = state.good_streak + 1 if good else 0
-        if self.machine.dtype == torch.float16 and not good and state.loss_scale > 1:
+        in_backward = not good and math.isfinite(totals["loss"])
+        if self.machine.dtype == torch.float16 and in_backward and state.loss_scale > 1:
             state.loss_scale /= 2  # an overflow of the scale is expected, and counts for no streak
         else:
             state.bad_streak = 0 if good else state.bad_streak + 1

@@ -58,6 +58,7 @@ def capture(loop: Loop) -> Checkpoint:
         "settings": loop.settings.flat(),
         "progress": loop.progress,
         "ranks": machine.ranks,
+        "scales_loss": machine.dtype == torch.float16,
     }
     return Checkpoint(current_weights(loop), loop.optimizer.state, tensors, numbers)
 
@@ -69,7 +70,10 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> None:
     # may hold AdamW's second moment for it.
     needed = {n: checkpoint.optimizer[n] for n in checkpoint.optimizer if n in loop.optimizer.state}
     load_into(loop.optimizer.state, needed, "The optimiser's state")
-    loop.state = State(**checkpoint.state["loop"])
+    first_scale, loop.state = loop.state.loss_scale, State(**checkpoint.state["loop"])
+    scaled = checkpoint.state.get("scales_loss", loop.state.loss_scale != 1)  # format 1 lacks it
+    if scaled != (machine.dtype == torch.float16):  # `auto` means float16 on some cards only
+        loop.state.loss_scale = first_scale
     loop.schedule = Schedule.restored(checkpoint.state["schedule"])
     own = _under(checkpoint.by_rank, f"rank{machine.rank}")
     if own:

@@ -1,0 +1,32 @@
+"""What is done for MPS, tried on the CPU."""
+
+import numpy as np
+import pytest
+from helpers import PAIRS, TINY, assert_same_weights
+
+import smallforge
+from smallforge.data.batches import Batch
+from smallforge.system.machine import Machine
+
+
+def test_lengths_round_up_to_a_few_and_never_past_the_limit():
+    rows = (np.ones((1, length), dtype=np.int64) for length in range(1, 201))
+    rounded = [Batch.of(row, row, row).rounded(0, 200) for row in rows]
+    for part in ("inputs", "targets", "source"):
+        lengths = {getattr(batch, part).shape[1] for batch in rounded}
+        assert lengths == {16, 24, 32, 48, 64, 96, 128, 192, 200}
+    assert [int(batch.inputs.sum()) for batch in rounded] == list(range(1, 201))
+
+
+@pytest.mark.parametrize(
+    ("kind", "model"), [("chats", {}), ("chats", {"model": "tmt"}), ("sentence_pairs", PAIRS)]
+)
+def test_rounding_changes_no_result(kind, model, request, monkeypatch):
+    smooth = {"model.dropout": 0, "optimizer.eps": 1e-4}
+    options = TINY | model | {"seq_len": 200, "max_steps": 3, "set": smooth}
+    data = request.getfixturevalue(kind)
+    plain = smallforge.train(data, output_dir="plain", **options)
+    monkeypatch.setattr(Machine, "wants_few_shapes", True)
+    rounded = smallforge.train(data, output_dir="rounded", **options)
+    assert_same_weights("plain", "rounded", 2e-4)
+    assert rounded.val_loss == pytest.approx(plain.val_loss, abs=1e-4)
