@@ -87,7 +87,7 @@ class StandIn(TorchFunctionMode):
             return tensor.to(device, dtype)
         goes_on = _is_on(tensor) if device is None else _is_cuda(device)
         self.reads += _is_on(tensor) and not goes_on
-        moved = tensor.to(dtype or tensor.dtype, copy=copy or goes_on != _is_on(tensor))
+        moved = Tensor.to(tensor, dtype or tensor.dtype, copy=copy or goes_on != _is_on(tensor))
         return _tagged(moved) if goes_on else moved
 
     def _refuse_host_generator(self, kwargs):
