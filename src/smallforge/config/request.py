@@ -1,5 +1,7 @@
 """Settings that know where each value came from."""
 
+import re
+import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
 
@@ -11,6 +13,7 @@ from smallforge.system.errors import InputError
 Flat = dict[str, Any]
 """Values by `section.key`."""
 Source = Literal["given", "recipe", "base", "data", "budget", "default"]
+_NO_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 class Request(Settings):
@@ -53,13 +56,16 @@ def validate(flat: Flat, sources: Mapping[str, Source] | None = None) -> Request
             get_origin(k) is Literal for k in (kind, *get_args(kind))
         ):
             value = value.lower()
+        if isinstance(value, str) and _NO_TEXT.search(value):
+            raise InputError(f"{key} is {value!a}, which holds a NUL or bytes that are not UTF-8.")
         section, _, name = key.partition(".")
         sections.setdefault(section, {})[name] = value
     try:
         request = Request.model_validate(sections)
     except ValidationError as error:
         problems = (
-            f"{'.'.join(map(str, item['loc'][:2]))} is {item['input']!r}: {item['msg']}."
+            f"{'.'.join(map(str, item['loc'][:2]))} is {reprlib.repr(item['input'])}: "
+            f"{item['msg']}."
             for item in error.errors()
         )
         raise InputError("\n".join(problems)) from None

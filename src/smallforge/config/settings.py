@@ -6,11 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
+LARGEST_SIZE = 2**24
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Whole = Annotated[int, Field(ge=0, lt=2**63)]
+Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
+"""Of something that takes memory."""
+Positive = Annotated[float, Field(gt=0, le=1e12)]
+NonNegative = Annotated[float, Field(ge=0, le=1e12)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
 MOST_DATASETS = 2000
 
 
@@ -78,7 +81,7 @@ class DataSettings(Section):
     """The share to hold out. By default 5%, and at most about 2 MB."""
     val_rows: Count = 500
     """How many first rows of a Hub stream are held out when it has no validation split."""
-    split_seed: Seed = 0
+    split_seed: Whole = 0
     """Decides which rows are held out."""
     subset: str | None = None
     """The subset of a Hub data set."""
@@ -106,7 +109,7 @@ class DataSettings(Section):
     """A tokenizer for the target language alone."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The width of the ids in a `.bin` file that does not record it."""
-    vocab_size: Count | None = None
+    vocab_size: Size | None = None
     """The vocabulary of `synthetic` data, or of token files that come without a tokenizer."""
     ignore_fields: str | list[str] = ""
     """Fields of rows and messages to pass over, with commas between: `label,images`."""
@@ -139,17 +142,17 @@ class TrainingSettings(Section):
     """Stop after this many passes over the data."""
     max_minutes: Positive | None = None
     """A budget for the whole process, which also chooses what is left open."""
-    batch_size: Count = 16
+    batch_size: Size = 16
     """Sequences per device and micro-batch."""
-    batch_tokens: Count | None = None
+    batch_tokens: Size | None = None
     """Size batches of conversations or pairs by their tokens, padding included."""
-    seq_len: Count = 128
+    seq_len: Size = 128
     """Tokens in a window, or the most in a conversation or sentence."""
-    grad_accum: Count = 1
+    grad_accum: Annotated[int, Field(gt=0, le=2**16)] = 1
     """Micro-batches in a step."""
     order: Literal["shuffled", "cyclic", "random"] = "shuffled"
     """A new order each epoch, one shuffled order for all, or independent windows of text."""
-    seed: Seed = 0
+    seed: Whole = 0
     """Seeds the weights, the order of the data and dropout."""
     device: str = "auto"
     """`auto` takes CUDA, else MPS, else the CPU."""
@@ -194,7 +197,7 @@ class OptimizerSettings(Section):
     """The largest gradient norm; 0 turns clipping off."""
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     """How the rate falls after the warm-up."""
-    warmup_steps: Annotated[int, Field(ge=0)] | None = None
+    warmup_steps: Whole | None = None
     """Steps of warm-up. When `warmup_ratio` is given too, the shorter holds."""
     warmup_ratio: Share | None = None
     """The warm-up as a share of the run. With neither, 2%."""
@@ -205,13 +208,13 @@ class OptimizerSettings(Section):
 
 
 class EvaluationSettings(Section):
-    every: Annotated[int, Field(ge=0)] = 250
+    every: Whole = 250
     """Steps between evaluations; 0 leaves only the last step's."""
     each_epoch: bool = False
     """Also evaluate at the end of each epoch."""
     max_tokens: Count | None = None
     """Score a fixed, evenly spread part of the validation data of about this size."""
-    batch_size: Count | None = None
+    batch_size: Size | None = None
     """Sequences in an evaluation batch."""
     part: Literal["all", "first_half", "second_half"] = "all"
     """Which of the validation data to score, so that one half can choose and the other report."""
@@ -226,7 +229,7 @@ class OutputSettings(Section):
     """The run folder. By default a new one under `runs/`."""
     log_every: Count = 10
     """Steps between rows of the log."""
-    save_every: Annotated[int, Field(ge=0)] = 250
+    save_every: Whole = 250
     """Steps between checkpoints; 0 saves only at the end or on a signal."""
     keep_last: Count = 2
     """How many checkpoints are kept."""
@@ -258,7 +261,7 @@ class LoraSettings(Section):
     """Train low-rank adapters and freeze the rest."""
     quantize: bool = False
     """Hold the frozen linear layers in 4-bit NF4 (QLoRA)."""
-    rank: Count = 8
+    rank: Annotated[int, Field(gt=0, le=2**14)] = 8
     """The rank of each adapter."""
     alpha: Positive = 16
     """An adapter's output is scaled by alpha / rank."""

@@ -1,7 +1,7 @@
 """The architectures by name, and how settings become one of them."""
 
 import importlib
-from dataclasses import fields
+from dataclasses import asdict, fields
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,6 +19,7 @@ ARCHITECTURES = {
     "translator": "Translator",
 }
 """The class in the module of each name."""
+_LARGEST_OPTION = 2**31 - 1
 FROM_DATA = ("vocab_size", "pad_id")
 
 
@@ -49,22 +50,24 @@ def configure(
     """The full configuration of a built-in architecture."""
     config_class = architecture(settings.name).Config
     known = {field.name for field in fields(config_class)} - set(FROM_DATA)
-    for key, value in settings.options.items():
+    for key in settings.options:
         if key not in known:
             raise InputError(
                 f"{settings.name} has no setting model.{key}. {suggestion(key, known)}"
             )
-        if isinstance(value, int | float) and value < 0:
-            raise InputError(f"model.{key} is {value}, and cannot be below 0.")
     values = size_options(settings) | {"context": seq_len} | settings.options
     try:
-        return TypeAdapter(config_class).validate_python(
+        config = TypeAdapter(config_class).validate_python(
             values | {"vocab_size": vocab_size, "pad_id": pad_id}
         )
     except ValidationError as error:
         first = error.errors()[0]
         problem = first["msg"].removeprefix("Value error, ")
         raise UnfitModel(f"{'.'.join(['model', *map(str, first['loc'])])}: {problem}.") from None
+    for key, value in asdict(config).items():
+        if isinstance(value, int | float) and not 0 <= value <= _LARGEST_OPTION:
+            raise InputError(f"model.{key} must be from 0 to {_LARGEST_OPTION:,}.")
+    return config
 
 
 def build(settings: ModelSettings, vocab_size: int, seq_len: int, pad_id: int | None) -> Decoder:

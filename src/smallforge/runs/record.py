@@ -5,10 +5,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from smallforge.config.request import Source
-from smallforge.config.settings import Count, Positive
+from smallforge.config.settings import Count, Whole
 
 FORMAT = 1
-Whole = Annotated[int, Field(ge=0)]
 
 
 class Origin(BaseModel):
@@ -33,11 +32,11 @@ class RunRecord(Origin):
     """The fingerprint of the tokens."""
     tokens_in_cache: str | None
     micro_batches: Count
-    expected_steps: Count
+    expected_steps: Annotated[int, Field(gt=0)]
     parameters: Whole
     trainable_parameters: Whole
     table_parameters: Whole | None = None
-    training_seconds: Positive | None = None
+    training_seconds: Annotated[float, Field(gt=0)] | None = None
     """The span that a time budget leaves for steps."""
     choices: dict[str, Any] | None = None
     """What a time budget chose."""
