@@ -152,7 +152,7 @@ class Tuning:
             scores = [
                 s
                 for row in read_rows(folder.log_file)
-                if (s := row.get(f"val_{self.metric}")) is not None
+                if row["step"] and (s := row.get(f"val_{self.metric}")) is not None
             ]
             value = (min if self.metric == "loss" else max)(scores, default=None)
             state = TrialState.FAIL if value is None else TrialState.COMPLETE

@@ -19,7 +19,9 @@ def advise(rows: list[Row], resume_command: str, *, from_base: bool) -> list[str
     if not scored:
         return []
     last, best = scored[-1], min(scored, key=lambda row: row["val_loss"])
-    passes, halfway = last["epoch"], [row for row in scored if 2 * row["step"] <= last["step"]]
+    if not scored[0]["step"] and (warning := _against_the_base(scored, last)):
+        return [warning]
+    passes, halfway = last["epoch"], [row for row in scored if 0 < 2 * row["step"] <= last["step"]]
     only_data = "More data would help, and more minutes would not."
     if passes > 1 and last["val_loss"] > best["val_loss"] + _WORSE:
         advice = f"The validation loss was lowest at step {best['step']:,}, and rose. {only_data}"
@@ -42,6 +44,24 @@ def advise(rows: list[Row], resume_command: str, *, from_base: bool) -> list[str
     if from_base or last["tokens"] / passes >= _LITTLE_DATA:
         return [advice]
     return [advice, "With so little data, a pretrained base would serve better: see finetune."]
+
+
+def _against_the_base(scored: list[Row], last: Row) -> str | None:
+    """If the run ends worse than its base, or never beat it."""
+    base = scored[0]
+    kept = next((row for row in reversed(scored) if row.get("best")), base)
+    if last is base or (
+        kept is not base and (kept is last or last["val_loss"] <= base["val_loss"])
+    ):
+        return None
+    losses = f"the validation loss went from {base['val_loss']:.3f} to {last['val_loss']:.3f}"
+    outcome = "worse" if last["val_loss"] > base["val_loss"] else "no better"
+    weights = "are still the base's" if kept is base else f"are those of step {kept['step']:,}"
+    if last["epoch"] > 2:
+        remedy = f"It made {last['epoch']:,.0f} passes. Try --epochs 1, a lower --lr, or more data."
+    else:
+        remedy = "Try a fifth of the --lr, and check that the validation data is like the rest."
+    return f"Fine-tuning made the model {outcome}: {losses}. The best weights {weights}. {remedy}"
 
 
 def _gap(rows: list[Row], last: Row) -> float:

@@ -59,11 +59,8 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         )
     if hooks.code.module is not None and folder.best.is_file():
         load_into(current_weights(loop), read_tensors(folder.best)[0], folder.best)
-    if (
-        (best := best_note(folder).get("step", math.inf))
-        <= (ready.extended_at or 0)
-        < loop.state.step
-    ):
+    best = best_note(folder).get("step", math.inf)
+    if ready.extended_at and best <= ready.extended_at < loop.state.step:
         log.warning(
             "The longer run did no better, so the best weights are still those of step %d.", best
         )

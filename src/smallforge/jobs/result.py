@@ -32,6 +32,8 @@ class Result:
     """Those of `parameters` that lie in the n-gram table, and not in the network."""
     disk_bytes: int = 0
     advice: list[str] = field(default_factory=list)
+    initial_val_loss: float | None = None
+    """That of the base, before the first step."""
 
 
 def summarise(folder: RunFolder) -> Result:
@@ -63,6 +65,7 @@ def summarise(folder: RunFolder) -> Result:
         else record.table_parameters,
         disk_bytes=folder.size(),
         advice=advise(rows, folder.resume_command, from_base=bool(settings.base.path)),
+        initial_val_loss=None if rows[0]["step"] else rows[0].get("val_loss"),
     )
 
 

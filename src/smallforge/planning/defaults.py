@@ -73,7 +73,7 @@ def choose_lengths(draft: Request, facts: Facts) -> Request:
 
 def peak_rate(width: int) -> float:
     """Muon's rate from scratch. The wider the model, the lower the best one."""
-    return _rounded(0.015 * (64 / max(width, 64)) ** 0.75)
+    return rounded(0.015 * (64 / max(width, 64)) ** 0.75)
 
 
 def choose_optimizer(
@@ -93,14 +93,14 @@ def choose_optimizer(
     gentler = from_base or draft.lora.enabled or draft.optimizer.name == "adamw" or not spec.tuned
     rate = peak_rate(width) / (3 if gentler else 1)
     if crowding > 1 and spec.tuned:  # so that more time does not mean more memorising
-        draft = draft.add("budget", {"optimizer.lr": _rounded(rate / crowding**1.25)})
-    draft = draft.add("base" if from_base else "default", {"optimizer.lr": _rounded(rate)})
+        draft = draft.add("budget", {"optimizer.lr": rounded(rate / crowding**1.25)})
+    draft = draft.add("base" if from_base else "default", {"optimizer.lr": rounded(rate)})
     if draft.model.options.get("ngram_order", 0) > 1 and draft.optimizer.ngram_restart:
         draft = draft.add(draft.source("model.ngram_order"), {"training.order": "cyclic"})
     return draft
 
 
-def _rounded(rate: float) -> float:
+def rounded(rate: float) -> float:
     return float(f"{rate:.2g}")
 
 

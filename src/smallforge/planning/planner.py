@@ -7,12 +7,14 @@ from functools import cache
 from smallforge.config.plan import RunPlan
 from smallforge.config.request import Request, Source, under
 from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
 from smallforge.data.corpus import load_corpus
 from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.loss import evaluate
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import count_parameters
 from smallforge.models.specs import spec_of
-from smallforge.planning import defaults, refusals
+from smallforge.planning import defaults, finetuning, refusals
 from smallforge.planning.budget import Budget
 from smallforge.planning.estimates import estimate, refuse_too_large, width_of
 from smallforge.planning.facts import Facts, Hardware, Speed
@@ -24,6 +26,7 @@ from smallforge.system.machine import Machine
 from smallforge.tasks.registry import task_for
 from smallforge.training.first_weights import Built, KeepBase, build_first
 
+_SAMPLE_TOKENS = 4096
 Check = Callable[[LanguageModel, Settings, Vocabulary], None]
 
 
@@ -87,8 +90,13 @@ class Planner:
         built = build(draft)
         options = under("model", **facts.spec.spelled_out(draft, vocabulary.size))
         draft = draft.add("default", options).replace(options)  # `heads=0` becomes their number
+        width, examples = width_of(built.model), facts.examples(draft)
+        passes = steps / examples.steps_per_epoch(draft.training, facts.micro_batches(draft))
+        draft = finetuning.choose_rate(
+            draft, facts, width, passes, lambda: self._loss(built.model, examples)
+        )
         draft = defaults.choose_optimizer(
-            draft, facts.spec, width_of(built.model), from_base=bool(facts.base), crowding=crowding
+            draft, facts.spec, width, from_base=bool(facts.base), crowding=crowding
         )
         draft = defaults.choose_evaluation(draft, count_parameters(built.model.core)[0])
         if self.fewest_evaluations:
@@ -97,6 +105,11 @@ class Planner:
             )
         estimates = estimate(draft, facts, built.model, steps)
         return RunPlan(draft, facts.micro_batches(draft), estimates, closing), built
+
+    def _loss(self, model: LanguageModel, examples: Examples) -> float:
+        sample = examples.evaluation_batches(4, _SAMPLE_TOKENS)
+        scores = evaluate(model, examples, sample, self.facts.corpus.vocabulary, self.machine)
+        return scores["loss"] or 0.0
 
     def _build(self, settings: Settings) -> Built:
         facts = self.facts

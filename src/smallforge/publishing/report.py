@@ -86,7 +86,7 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[Row]]) -> Table:
     rows = [["run", "model", "parameters", "steps", "best loss", "bits a byte", "tokens/s"]]
     for run in runs:
         log = logs[str(run.path)]
-        if not log:
+        if not log or not log[-1]["step"]:
             raise InputError(f"{run.path} has logged nothing yet. Run: {run.resume_command}")
         best = min(
             (row for row in log if row.get("val_loss") is not None),

@@ -31,6 +31,9 @@ class Tracker(Callback):
     def finish(self) -> None:
         raise NotImplementedError
 
+    def on_start(self, loop: Loop) -> None:
+        self.on_step(loop)
+
     def on_step(self, loop: Loop) -> None:
         if loop.row and self.working:
             with self._guarded():
@@ -80,7 +83,8 @@ class TensorBoard(Tracker):
     def open(self, loop: Loop, folder: RunFolder) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(folder.path / "tensorboard", purge_step=loop.state.step + 1)
+        first = loop.state.step + 1 if loop.state.step else 0
+        self.writer = SummaryWriter(folder.path / "tensorboard", purge_step=first)
 
     def write(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():

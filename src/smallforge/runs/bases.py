@@ -17,6 +17,7 @@ from smallforge.models.lora import vocabulary_layers
 from smallforge.models.pretrained import Pretrained, load_pretrained
 from smallforge.models.specs import Transformers
 from smallforge.runs.assembly import find_weights, open_run
+from smallforge.runs.checkpoints import best_note
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.record import Origin
@@ -46,6 +47,8 @@ class Base:
     pretrained: Pretrained | None = None
     from_library: bool = False
     """Whether `transformers` can load it again by name, so that adapters need no copy of it."""
+    val_loss: float | None = None
+    """The best of the earlier run."""
 
     def __post_init__(self) -> None:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
@@ -66,7 +69,8 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
         pretrained = (
             Pretrained(run.model.core, dropout) if isinstance(run.model, Pretrained) else None
         )
-        return Base(name, weights_of(run.model.core), run.vocabulary, earlier, pretrained)
+        weights, loss = weights_of(run.model.core), best_note(run.folder).get("val_loss")
+        return Base(name, weights, run.vocabulary, earlier, pretrained, val_loss=loss)
     if path.is_file():
         beside = path.with_name("tokenizer.json")
         vocabulary = Vocabulary(Tokenizer.load(beside)) if beside.is_file() else None

@@ -47,13 +47,13 @@ def read_rows(path: Path) -> list[Row]:
 
 def rewind(path: Path, step: int) -> list[Row]:
     """Forget the steps after `step`, which are about to be taken again."""
-    rows = [row for row in read_rows(path) if row["step"] <= step]
+    rows = [row for row in read_rows(path) if step and row["step"] <= step]
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
     return rows
 
 
 def history_of(rows: list[Row]) -> dict[str, list[Any]]:
-    """An entry for each evaluation. `train_loss` is the mean since the one before."""
+    """An entry for each evaluation after a step. `train_loss` is the mean since the one before."""
     history: dict[str, list[Any]] = {"step": [], "train_loss": [], "val_loss": [], "lr": []}
     nats, counted, before = 0.0, 0, 0
     for row in rows:
@@ -61,7 +61,7 @@ def history_of(rows: list[Row]) -> dict[str, list[Any]]:
             nats += row["loss"] * (row["tokens"] - before)
             counted += row["tokens"] - before
         before = row["tokens"]
-        if "val_loss" in row:
+        if "val_loss" in row and row["step"]:
             entry = row | {"train_loss": nats / counted if counted else None}
             for name, values in history.items():
                 values.append(entry[name])

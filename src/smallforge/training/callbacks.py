@@ -67,12 +67,20 @@ class Evaluation(Callback):
     def __init__(self, folder: RunFolder, val: Examples) -> None:
         self.folder, self.val = folder, val
 
+    def on_start(self, loop: Loop) -> None:
+        if loop.settings.base.path:  # the base is the model to beat
+            self._evaluate(loop)
+
     def on_step(self, loop: Loop) -> None:
         settings = loop.settings.evaluation
         if not (
             loop.done or loop.every(settings.every) or (settings.each_epoch and loop.epoch_ended)
         ):
             return
+        self._evaluate(loop)
+
+    def _evaluate(self, loop: Loop) -> None:
+        settings = loop.settings.evaluation
         val = Validation(loop.model, self.val, loop.vocabulary, _in_pieces(loop), loop.machine)
         loop.row |= loop.task.scores(val)
         if settings.train_loss:
@@ -113,6 +121,13 @@ class Log(Callback):
     def __init__(self, folder: RunFolder, rows: list[Row]) -> None:
         self.folder, self.rows = folder, rows
 
+    def on_start(self, loop: Loop) -> None:
+        if loop.row:
+            nothing_yet = {"step": 0, "tokens": 0, "epoch": 0.0, "lr": 0.0, "train_seconds": 0.0}
+            unknown = ("loss", "perplexity", "bpb", "tokens_per_second", "samples_per_second")
+            loop.row = nothing_yet | dict.fromkeys(unknown) | loop.row
+            self._write(loop)
+
     def on_step(self, loop: Loop) -> None:
         state = loop.state
         if not (
@@ -134,6 +149,9 @@ class Log(Callback):
             "samples_per_second": sums["rows"] / sums["seconds"],
             "train_seconds": state.train_seconds,
         } | loop.row
+        self._write(loop)
+
+    def _write(self, loop: Loop) -> None:
         self.rows.append(loop.row)
         if loop.machine.rank == 0:
             append_row(self.folder.log_file, loop.row)
@@ -143,6 +161,9 @@ class Progress(Callback):
     def __init__(self, update: Update, loop: Loop) -> None:
         self.update = update
         self.began = awake(), loop.progress
+
+    def on_start(self, loop: Loop) -> None:
+        self._show_scores("the base", loop.row)
 
     def on_step(self, loop: Loop) -> None:
         row = loop.row
@@ -154,6 +175,9 @@ class Progress(Callback):
         self.update(
             share, f"{summary}  {row['tokens_per_second']:,.0f} tokens/s  {duration(left)} left"
         )
+        self._show_scores(summary, row)
+
+    def _show_scores(self, summary: str, row: Row) -> None:
         if "val_loss" in row:
             by_source = [name for name in row if name.startswith("val_loss/")]
             names = [
@@ -200,7 +224,7 @@ class Pruning(Callback):
 
             if not math.isfinite(loop.row["val_loss"]):
                 raise Diverged(f"The validation loss at step {loop.state.step} is not finite.")
-            number = sum("val_loss" in row for row in self.rows)
+            number = len(history_of(self.rows)["step"])
             self.trial.report(loop.row[f"val_{loop.settings.evaluation.metric}"], number)
             if not loop.done and self.trial.should_prune():
                 raise TrialPruned(f"at step {loop.state.step}")

@@ -49,6 +49,9 @@ class State:
 
 
 class Callback:
+    def on_start(self, loop: "Loop") -> None:
+        """Before the first step of a run. `loop.row` serves as it does after a step."""
+
     def on_step(self, loop: "Loop") -> None:
         """After each step. Callbacks run in order, and add what they measure to `loop.row`."""
 
@@ -119,6 +122,8 @@ class Loop:
 
     def run(self, callbacks: Sequence[Callback]) -> None:
         try:
+            for callback in () if self.state.step else callbacks:
+                callback.on_start(self)
             while not self.done:
                 self.row = self.train_step()
                 for callback in callbacks:
