@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from smallforge.config.layering import FLAGS
 from smallforge.config.request import validate
@@ -12,10 +12,12 @@ from smallforge.data.in_memory import as_spec
 from smallforge.data.markers import TextEncoder
 from smallforge.data.minimal_pairs import read_minimal_pairs
 from smallforge.data.pairs import Pair
+from smallforge.data.prompts import as_prompts
 from smallforge.data.sources import open_source
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluate
 from smallforge.evaluation.minimal_pairs import pair_scores
+from smallforge.inference.batching import BATCH_SIZE, complete_many
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
@@ -43,18 +45,42 @@ class Run:
         self.record = loaded.record.as_dict()
         self.tokenizer = loaded.vocabulary.tokenizer
 
-    def generate(self, prompt: str = "", **sampling: Any) -> str:
-        """The text that follows `prompt`. Takes the fields of `Sampling`."""
-        return self.complete(prompt, **sampling).text
+    @overload
+    def generate(self, prompt: str = "", **sampling: Any) -> str: ...
+    @overload
+    def generate(self, prompt: list[Any], **sampling: Any) -> list[str]: ...
+    def generate(self, prompt: Any = "", **sampling: Any) -> str | list[str]:
+        """The text that follows `prompt`, or each of a list. Takes the fields of `Sampling`, and
+        with a list `batch_size`."""
+        if isinstance(prompt, str):
+            return self.complete(prompt, **sampling).text
+        return [each.text for each in self.complete(list(prompt), **sampling)]
 
-    def complete(self, prompt: str = "", *, on_text: OnText = None, **sampling: Any) -> Completion:
+    @overload
+    def complete(self, prompt: str = "", **sampling: Any) -> Completion: ...
+    @overload
+    def complete(self, prompt: list[Any], **sampling: Any) -> list[Completion]: ...
+    def complete(
+        self, prompt: Any = "", *, on_text: OnText = None, **sampling: Any
+    ) -> Completion | list[Completion]:
         """Like `generate`, with the ids and the reason for stopping."""
         self._expect_translator(False)
-        tokenizer = self.tokenizer
-        ids = TextEncoder(tokenizer, self.settings.data).prompt(prompt)
-        return complete(
-            self.model, tokenizer, ids, Sampling(**sampling), [tokenizer.eos_id], on_text
-        )
+        tokenizer, stop_ids = self.tokenizer, [self.tokenizer.eos_id]
+        encoder = TextEncoder(tokenizer, self.settings.data)
+        if isinstance(prompt, str):
+            ids = encoder.prompt(prompt)
+            return complete(self.model, tokenizer, ids, Sampling(**sampling), stop_ids, on_text)
+        if on_text:
+            raise InputError("on_text streams one prompt. Leave it out, or pass a single text.")
+        size, prompts = sampling.pop("batch_size", BATCH_SIZE), []
+        for each in as_prompts(prompt):
+            try:
+                if len(each.messages) > 1:
+                    raise InputError("This is a conversation, and no text. Use chat.")
+                prompts.append(encoder.prompt(each.messages[0]["content"]))
+            except InputError as error:
+                raise InputError(f"{each.place}: {error}") from None
+        return complete_many(self.model, tokenizer, prompts, Sampling(**sampling), stop_ids, size)
 
     def conversation(self, system: str | None = None) -> Chat:
         self._expect_translator(False)
@@ -62,9 +88,20 @@ class Run:
             self.model, self.tokenizer, self.model.window or self.settings.training.seq_len, system
         )
 
-    def chat(self, prompt: str, system: str | None = None, **sampling: Any) -> str:
-        """One answer. `conversation` keeps the turns."""
-        return self.conversation(system).ask(prompt, Sampling(**sampling)).text
+    @overload
+    def chat(self, prompt: str, system: str | None = None, **sampling: Any) -> str: ...
+    @overload
+    def chat(self, prompt: list[Any], system: str | None = None, **sampling: Any) -> list[str]: ...
+    def chat(self, prompt: Any, system: str | None = None, **sampling: Any) -> str | list[str]:
+        """One answer, or one to each of a list of texts, rows or lists of messages.
+
+        `conversation` keeps the turns.
+        """
+        chat = self.conversation(system)
+        if isinstance(prompt, str):
+            return chat.ask(prompt, Sampling(**sampling)).text
+        size = sampling.pop("batch_size", BATCH_SIZE)
+        return [a.text for a in chat.answer_each(as_prompts(prompt), Sampling(**sampling), size)]
 
     def translate(self, lines: Iterable[str], *, first_number: int = 1, **search: Any) -> list[str]:
         """A translation for each line. Takes `beam`, `batch_size` and `length_penalty`."""

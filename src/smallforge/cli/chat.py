@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from smallforge import api
-from smallforge.cli import options, output
+from smallforge.cli import many, options, output
 from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
@@ -20,6 +20,10 @@ def chat(
     run: RunPath,
     prompt: Annotated[str | None, typer.Option(help="Answer this one message, and stop.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    file: many.Input = None,
+    prompt_column: many.Column = None,
+    encoding: many.Encoding = "utf-8",
+    batch_size: many.BatchSize = 64,
     device: Device = "auto",
     json: Json = False,
     trust_code: TrustCode = False,
@@ -28,6 +32,17 @@ def chat(
     """Talk to a model. Each line is a message; /reset forgets, and /exit or Ctrl-D ends."""
     from smallforge.inference.sampling import Sampling
 
+    if file:
+        prompts = many.read(file, prompt_column, encoding, prompt)
+        with output.working():
+            each = api.load(run, device=device, trust_code=trust_code).conversation(system)
+        many.answer(
+            prompts,
+            lambda some, draw: each.answer_each(some, Sampling(**draw), batch_size),
+            flags,
+            batch_size,
+        )
+        return
     if json and prompt is None:
         raise InputError("--json prints one answer, so it needs --prompt.")
     sampling = Sampling(**flags)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from smallforge import api
-from smallforge.cli import options, output
+from smallforge.cli import many, options, output
 from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
 
 
@@ -14,12 +14,27 @@ from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
 def generate(
     run: RunPath,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    file: many.Input = None,
+    prompt_column: many.Column = None,
+    encoding: many.Encoding = "utf-8",
+    batch_size: many.BatchSize = 64,
     device: Device = "auto",
     json: Json = False,
     trust_code: TrustCode = False,
     **sampling: Any,
 ) -> None:
-    """Continue a text."""
+    """Continue a text, or each of a file of them."""
+    if file:
+        prompts = many.read(file, prompt_column, encoding, prompt or None)
+        with output.working():
+            loaded = api.load(run, device=device, trust_code=trust_code)
+        many.answer(
+            prompts,
+            lambda some, draw: loaded.complete(some, batch_size=batch_size, **draw),
+            sampling,
+            batch_size,
+        )
+        return
     with output.working():
         loaded = api.load(run, device=device, trust_code=trust_code)
         loaded.generate(prompt, **sampling | {"max_new_tokens": 0})  # refuses before any output

@@ -153,14 +153,21 @@ class Shapes:
         except BadRow:
             raise bad_field("history", "should list [question, answer] pairs or messages") from None
 
-    def _conversation(
-        self, messages: list[Message], fields: Fields, place: str
-    ) -> Conversation | None:
+    def framed(
+        self, messages: list[Message], fields: Fields
+    ) -> tuple[list[Message], list[Any] | None]:
+        """With the row's system message, and its tools."""
         for name in ("system", "system_prompt"):
             system = {"role": "system", "content": fields.text(name)}
             if system["content"].strip() and messages[:1] != [system]:
                 messages = [system, *messages]
         tools = [t for name in ("tools", "functions") for t in objects_of(fields.take(name), name)]
+        return messages, tools or None
+
+    def _conversation(
+        self, messages: list[Message], fields: Fields, place: str
+    ) -> Conversation | None:
+        messages, tools = self.framed(messages, fields)
         roles = [message["role"] for message in messages]
         if "tool" in roles and "assistant" not in roles[: roles.index("tool")]:
             raise BadRow("A message with the role 'tool' comes before any call that it answers.")
@@ -173,7 +180,7 @@ class Shapes:
         if not learnt:
             return None
         self._counts.update(marked=marked, empty=len(answers) - marked - learnt)
-        return Conversation(messages, tools or None, place)
+        return Conversation(messages, tools, place)
 
 
 def _names(*names: str | None) -> list[str]:

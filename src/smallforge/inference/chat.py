@@ -1,12 +1,13 @@
 """A conversation with a model."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from smallforge.data.chat_format import ChatFormat
-from smallforge.data.messages import Message
+from smallforge.data.messages import Conversation, Message
 from smallforge.data.tokenizer import Tokenizer
+from smallforge.inference.batching import BATCH_SIZE, complete_many
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.console import log
@@ -22,6 +23,7 @@ class Chat:
         self.model, self.tokenizer, self.context = model, tokenizer, context
         self.format = ChatFormat(tokenizer)
         self.system = [_message("system", system)] if system else []
+        self.stop_ids = (tokenizer.eos_id, self.format.end_id)
         self.turns: list[Message] = []
 
     def ask(
@@ -39,10 +41,34 @@ class Chat:
             )
         if sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + len(self.turns))
-        stop_ids = (self.tokenizer.eos_id, self.format.end_id)
-        answer = complete(self.model, self.tokenizer, prompt, sampling, stop_ids, on_text)
+        answer = complete(self.model, self.tokenizer, prompt, sampling, self.stop_ids, on_text)
         self.turns = [*turns, {"role": "assistant", "content": answer.text}]
         return answer
+
+    def answer_each(
+        self, questions: Sequence[Conversation], sampling: Sampling, batch_size: int = BATCH_SIZE
+    ) -> list[Completion]:
+        """Separate conversations, in batches. One that has a system message keeps its own."""
+        prompts = []
+        for question in questions:
+            for message in question.messages:
+                _message(message["role"], message.get("content", ""))
+            has_own = any(message["role"] == "system" for message in question.messages[:1])
+            messages = question.messages if has_own else self.system + question.messages
+            try:
+                prompts.append(self.format.prompt(messages, question.tools))
+            except InputError as error:
+                raise InputError(f"{question.place}: {error}") from None
+        window = self.model.window
+        if window and (long := sum(len(prompt) > window for prompt in prompts)):
+            log.warning(
+                "%d prompts are longer than the context: at most their last %d tokens are read.",
+                long,
+                window,
+            )
+        return complete_many(
+            self.model, self.tokenizer, prompts, sampling, self.stop_ids, batch_size
+        )
 
 
 def _message(role: str, text: str) -> Message:

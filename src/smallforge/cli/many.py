@@ -1,0 +1,53 @@
+"""`--input` of generate and chat: a JSON line out for each prompt in."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from smallforge.cli import output
+from smallforge.config.settings import DataSettings
+from smallforge.system.errors import InputError
+
+_PANEL = "Many prompts"
+_BATCHES_AT_ONCE = 16
+Input = Annotated[
+    Path | None,
+    typer.Option(
+        "--input",
+        help="Prompts, as lines or a table; - is standard input. Writes a JSON line for each.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Column = Annotated[
+    str | None, typer.Option(help="The column that holds the prompts.", rich_help_panel=_PANEL)
+]
+Encoding = Annotated[str, typer.Option(help="The encoding of --input.", rich_help_panel=_PANEL)]
+BatchSize = Annotated[int, typer.Option(min=1, help="Prompts at a time.", rich_help_panel=_PANEL)]
+
+
+def read(file: Path, column: str | None, encoding: str, prompt: str | None) -> list[Any]:
+    """All of them first, so that a bad row is refused before any work."""
+    from smallforge.data.prompts import read_prompts
+
+    if prompt is not None:
+        raise InputError("Give --prompt or --input, and not both.")
+    return read_prompts(file.expanduser(), DataSettings(prompt_column=column, encoding=encoding))
+
+
+def answer(
+    prompts: list[Any],
+    complete: Callable[[list[Any], dict[str, Any]], list[Any]],
+    sampling: dict[str, Any],
+    batch_size: int,
+) -> None:
+    """A stretch at a time, so that an interrupted run has written what it finished."""
+    stretch = _BATCHES_AT_ONCE * batch_size
+    for first in range(0, len(prompts), stretch):
+        seeded = {"seed": sampling["seed"] + first} if "seed" in sampling else {}
+        with output.working():
+            found = complete(prompts[first : first + stretch], sampling | seeded)
+        output.stream("".join(json.dumps(asdict(each)) + "\n" for each in found))
