@@ -136,7 +136,7 @@ def test_the_padding_that_a_gpu_adds_to_the_vocabulary_changes_nothing(
 def test_attention_stays_causal_where_torchs_flag_leaks(monkeypatch):
     inputs, fused = randoms(*[(1, 2, 9, 8)] * 3), F.scaled_dot_product_attention
     expected = fused(*inputs, is_causal=True)
-    monkeypatch.setattr(attention, "_LEAKING_DEVICES", ("cpu",))
+    monkeypatch.setattr(attention, "LEAKING_DEVICES", ("cpu",))
     monkeypatch.setattr(
         F, "scaled_dot_product_attention", lambda *qkv, is_causal, **rest: fused(*qkv, **rest)
     )

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # Before torch 2.13 `is_causal` shows a query some later keys on MPS (pytorch/pytorch#195910).
-_LEAKING_DEVICES = ("mps",) if torch.__version__ < "2.13" else ()
+LEAKING_DEVICES = ("mps",) if torch.__version__ < "2.13" else ()
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -23,7 +23,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
         return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
     queries, keys = q.shape[-2], k.shape[-2]
     # With more keys than queries, `is_causal` would align the first query with the first key.
-    if queries == keys and q.device.type not in _LEAKING_DEVICES:
+    if queries == keys and q.device.type not in LEAKING_DEVICES:
         return attention(q, k, v, causal=True, scale=scale)
     mask = _visible(queries, keys, q.device) if queries > 1 else None
     return attention(q, k, v, mask, scale=scale)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from smallforge.layers.cache import Cache, advance
 from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.language_model import Features, LanguageModel
+from smallforge.models.library_attention import guard_attention
 from smallforge.system.errors import InputError, first_line
 
 
@@ -54,6 +55,7 @@ def _without_code(config: dict[str, Any]) -> dict[str, Any]:
 class Pretrained(LanguageModel):
     def __init__(self, module: Any, dropout: float) -> None:
         super().__init__()
+        guard_attention()
         self.module = module.eval()
         self.longest = self.window = getattr(module.config, "max_position_embeddings", None)
         self.caches = "past_key_values" in inspect.signature(module.forward).parameters
