@@ -24,6 +24,7 @@ from smallforge.models import registry
 from smallforge.system.machine import Machine
 from smallforge.training.loop import Callback
 
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals, pipes or limits")
 ROOT = Path(__file__).parents[1]
 LANGUAGE_MODELS = [n for n in registry.ARCHITECTURES if not registry.architecture(n).translates]
 TINY = {"size": "tiny", "tokenizer": "char", "batch_size": 4, "seq_len": 16, "device": "cpu"}

@@ -1,6 +1,5 @@
 import os
 import pickle
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -129,7 +128,7 @@ def test_chat_and_translate_read_standard_input(translator):
 
 
 def test_a_terminal_gets_a_bar(text):
-    ours, theirs = pty.openpty()
+    ours, theirs = pytest.importorskip("pty", exc_type=ImportError).openpty()
     flags = as_flags(TINY | {"dataset": text, "max_steps": 40, "output_dir": "[red]run"})
     process = subprocess.Popen(
         [sys.executable, "-m", "smallforge", "train", *flags],

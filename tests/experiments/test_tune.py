@@ -1,5 +1,4 @@
 import json
-import resource
 from pathlib import Path
 
 import optuna
@@ -83,6 +82,7 @@ def test_under_a_time_budget_all_trials_and_the_best_config_share_one_shape(text
 
 def test_a_full_disk_costs_no_trial_and_any_path_holds_a_study(cli, text):
     options = TINY | {"dataset": text, "max_steps": 2, "trials": 2, "output_dir": "what? 100%/s"}
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
     try:

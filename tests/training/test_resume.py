@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -17,6 +16,7 @@ from helpers import (
     assert_same_weights,
     launch,
     log_of,
+    needs_posix,
     prose,
     train_until_crash,
     wait_for,
@@ -83,8 +83,10 @@ def test_kills_at_the_start_and_in_the_middle_of_saves_lose_nothing(text, uninte
     assert not list(run.rglob(".partial-*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted, number):
+@needs_posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted, name):
+    number = getattr(signal, name)
     process = launch("train", dataset=text, output_dir="my run", **LONG | {"save_every": 0})
     wait_for(Path("my run/best").exists, process)
     process.send_signal(number)
@@ -95,6 +97,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted,
     assert_same_weights(uninterrupted, "my run")
 
 
+@needs_posix
 def test_a_closed_pipe_saves_and_stops(text, uninterrupted):
     process = launch("train", dataset=text, output_dir="run", **LONG | {"save_every": 0})
     process.stderr.close()
@@ -103,6 +106,7 @@ def test_a_closed_pipe_saves_and_stops(text, uninterrupted):
     assert_same_weights(uninterrupted, "run")
 
 
+@needs_posix
 def test_time_spent_suspended_is_not_counted():
     script = (
         "import os, signal, time; from smallforge.system.clock import awake\n"
@@ -176,6 +180,8 @@ def test_two_processes_never_share_a_folder(broken):
 
 
 def test_a_full_disk_gives_a_message_and_loses_nothing(broken):
+    resource = pytest.importorskip("resource")
+
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 

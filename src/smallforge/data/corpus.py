@@ -105,9 +105,9 @@ def _tokenise(
         try:
             entries = read_entry(folder, places) if folder.is_dir() else None
         except InputError as error:
-            log.warning("%s Tokenising %s again.", error, " and ".join(data.datasets[:3]))
-            remove(folder)
+            log.warning("%s Tokenising %s again.", str(error), " and ".join(data.datasets[:3]))
         if entries is None:
+            remove(folder)  # only now that no error holds its files mapped, for Windows's sake
             with replacing(folder) as partial:
                 _write([partial / place for place in places], members, data, tokenizer, target)
     vocabulary, described = entries or read_entry(folder, places)

@@ -12,7 +12,7 @@ import xxhash
 
 from smallforge.system.disk_cache import cache_root
 from smallforge.system.errors import InputError
-from smallforge.system.files import replacing
+from smallforge.system.files import move, replacing
 
 _FEW = 12
 _LIKE_A_SPEC = re.compile(r"\S+\.\w{1,8}|\S*[/*]\S*|python-(docs|code)|wikitext-2|tinystories")
@@ -96,7 +96,7 @@ def store_rows(rows: Iterable[Any]) -> str:
             raise InputError(
                 f"A data set should be a path, a name or a list of rows: {error}."
             ) from None
-    return str(scratch.replace(cache_root() / f"rows-{digest.hexdigest()}.jsonl"))
+    return str(move(scratch, cache_root() / f"rows-{digest.hexdigest()}.jsonl"))
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ import struct
 from collections import Counter
 from collections.abc import Container, Iterator
 from dataclasses import replace
-from typing import BinaryIO, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import numpy as np
 import xxhash
@@ -41,7 +41,7 @@ class Piece(NamedTuple):
 
 class Spool:
     def __init__(
-        self, source: Source, file: BinaryIO, data: DataSettings, max_bytes: int | None
+        self, source: Source, file: IO[bytes], data: DataSettings, max_bytes: int | None
     ) -> None:
         self.name, self.file, self.data = source.name, file, data
         self._by_source = data.reader_version > 1

@@ -1,9 +1,9 @@
 """Results as rows of text with notes, for the terminal and the report alike."""
 
-import shlex
 from typing import Any
 
 from smallforge.system.console import megabytes
+from smallforge.system.files import quoted
 
 Table = tuple[list[list[str]], list[str]]
 
@@ -53,7 +53,7 @@ def of_study(outcome: dict[str, Any]) -> Table:
         )
     return rows, [
         f"Pruning saved {outcome['steps_saved']:.0%} of the steps.",
-        f"To train with the best: smallforge train --config {shlex.quote(outcome['config'])}",
+        f"To train with the best: smallforge train --config {quoted(outcome['config'])}",
     ]
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.tensors import Damaged, Tensors, read_note, read_tensors, write_tensors
 from smallforge.system.console import log
-from smallforge.system.files import PARTIAL, flush, remove, replacing
+from smallforge.system.files import PARTIAL, flush, move, remove, replacing
 from smallforge.system.machine import Machine
 from smallforge.system.shards import is_sharded, local
 
@@ -77,7 +77,7 @@ def save_checkpoint(
             flush(own)
             machine.gather(None)
     for old in list_checkpoints(folder)[:-keep] if first else ():
-        remove(old.rename(old.with_name(PARTIAL + old.name)))  # never half of one under its name
+        remove(move(old, old.with_name(PARTIAL + old.name)))  # never half of one under its name
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -103,7 +103,7 @@ def load_newest(folder: RunFolder) -> Checkpoint | None:
             aside = broken.with_name(f"damaged-{broken.name}")
             log.warning("%s Going on from %s; it is kept as %s.", why, path.name, aside.name)
             remove(aside)
-            broken.rename(aside)
+            move(broken, aside)
         return checkpoint
     if damaged:
         raise Damaged(

@@ -2,10 +2,9 @@
 
 import itertools
 import os
-import shlex
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from smallforge.config.settings import Settings
 from smallforge.config.yaml_files import dump_yaml, read_yaml
 from smallforge.runs.record import FORMAT, RunRecord
 from smallforge.system.errors import InputError
-from smallforge.system.files import PARTIAL, read_json, remove, write_json, write_text
+from smallforge.system.files import PARTIAL, quoted, read_json, remove, write_json, write_text
 
 WEIGHTS = "model.safetensors"
 _LOCK = "run.lock"
@@ -75,7 +74,7 @@ class RunFolder:
 
     @property
     def resume_command(self) -> str:
-        return f"smallforge resume {shlex.quote(str(self.path))}"
+        return f"smallforge resume {quoted(self.path)}"
 
     def size(self) -> int:
         """In bytes. A file that has several names counts once."""
@@ -121,8 +120,12 @@ class RunFolder:
 
     def discard(self, *, keep_folder: bool) -> None:
         """Undo a start that failed before it trained."""
-        for path in (*self._contents(), self.path / _LOCK) if keep_folder else (self.path,):
+        for path in self._contents():
             remove(path)
+        with suppress(PermissionError):  # Windows keeps a lock that is held, and so its folder
+            (self.path / _LOCK).unlink(missing_ok=True)
+            if not keep_folder:
+                remove(self.path)
 
     def write_settings(self, settings: Settings, *, given_only: bool = False) -> None:
         write_text(self.settings_file, dump_yaml(settings.flat(given_only=given_only)))

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from smallforge.system import files
 from smallforge.system.errors import InputError
 from smallforge.system.shards import local, own_rows
 
@@ -43,8 +44,10 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: Any = None) -
 
 def read_tensors(path: Path) -> tuple[Tensors, Any]:
     """The tensors and the note. A file from elsewhere has neither note nor checksum."""
+    # Windows could neither replace nor remove the file while one of its tensors was mapped.
+    backend = "pread" if files.WINDOWS else "mmap"
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend=backend) as file:
             header = json.loads((file.metadata() or {}).get(_KEY, "{}"))
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, ValueError) as error:

@@ -1,13 +1,17 @@
 """Reading users' text files, and writing ours so that a crash never leaves half of one."""
 
 import codecs
+import errno
 import gzip
 import json
 import os
+import re
+import shlex
 import shutil
+import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -16,6 +20,8 @@ from smallforge.system.errors import InputError
 
 STDIN = Path("standard input")
 PARTIAL = ".partial-"
+WINDOWS = os.name == "nt"
+_PATIENCE = [0.01, 0.05, 0.2, 0.5, 1.0, 3.0]
 ENCODING_ADVICE = (
     "If it was saved as UTF-16 or Windows-1252, pass --encoding utf-16 or --encoding cp1252, "
     "or save it as UTF-8."
@@ -70,7 +76,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         for written in (*(partial.iterdir() if partial.is_dir() else ()), partial):
             flush(written)
-        partial.replace(path)
+        move(partial, path)
         flush(path.parent)
     finally:
         remove(partial)
@@ -78,7 +84,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", newline="\n")
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -93,15 +99,46 @@ def refuse_filled(folder: Path) -> Path:
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        _patiently(lambda: shutil.rmtree(path))
     else:
-        path.unlink(missing_ok=True)
+        _patiently(lambda: path.unlink(missing_ok=True))
+
+
+def move(source: Path, target: Path) -> Path:
+    """`target` may be a file or an empty folder."""
+    if WINDOWS and source.is_dir() and target.is_dir():  # where no folder replaces another
+        target.rmdir()
+    _patiently(lambda: source.replace(target))
+    return target
+
+
+def _patiently(action: Callable[[], object]) -> None:
+    """Windows moves and removes no file that is open, and scanners open each new one briefly."""
+    for seconds in _PATIENCE if WINDOWS else ():
+        try:
+            action()
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    action()
 
 
 def flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    """Windows syncs only what is open for writing, which a folder cannot be."""
+    if WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if WINDOWS else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a mounted drive that has no such call
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def quoted(path: object) -> str:
+    """As one word of a command for the user's shell. cmd.exe knows no single quotes."""
+    if not WINDOWS:
+        return shlex.quote(str(path))
+    return str(path) if re.fullmatch(r"[\w.:/\\-]+", str(path)) else f'"{path}"'

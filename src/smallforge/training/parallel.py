@@ -54,7 +54,7 @@ def share_gradients(loop: Loop) -> None:
     elif machine.ranks > 1:
         from torch.nn.parallel import DistributedDataParallel
 
-        # torch 2.13 warns of `broadcast_buffers`, and 2.11 does not know its successor.
+        # torch 2.13 warns of `broadcast_buffers`, and 2.10 does not know its successor.
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             loop.objective = DistributedDataParallel(
                 loop.objective,
