@@ -3,12 +3,14 @@
 import pytest
 import torch
 from helpers import PAIRS, assert_same_weights, train_until_crash
+from stand_in import stand_in
 
 import smallforge
 from smallforge import SmallforgeError
 from smallforge.models.gpt import GPT
 from smallforge.models.translator import Translator
 from smallforge.runs import bases
+from smallforge.system.machine import Machine
 
 OURS = {"size": "tiny", "tokenizer": "char", "seq_len": 16, "max_steps": 4, "device": "cpu"}
 SMOOTH = {"model.dropout": 0, "optimizer.eps": 1e-4}
@@ -63,6 +65,16 @@ def test_advice_comes_when_the_user_chose_or_one_row_is_too_much(
     limit_rows(rows)
     with pytest.raises(SmallforgeError, match=f"Out of memory at step 1. {advice}"):
         smallforge.train(text, **OURS, **given)
+
+
+def test_a_gpu_is_not_refused_a_batch_that_can_be_cut(text, monkeypatch):
+    options = OURS | {"seq_len": 512, "device": "cuda", "dry_run": True}
+    with stand_in():
+        needed = smallforge.train(text, **options).estimates.memory_bytes
+        monkeypatch.setattr(Machine, "free_memory", lambda _: needed // 2)
+        assert smallforge.train(text, **options).settings.training.batch_size == 16
+        with pytest.raises(SmallforgeError, match="smaller --batch-size"):
+            smallforge.train(text, batch_size=16, **options)
 
 
 def test_running_out_in_loading_a_base_gives_advice(trained, chats, cli, monkeypatch, tmp_path):

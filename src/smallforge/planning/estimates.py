@@ -3,12 +3,13 @@
 from torch import nn
 
 from smallforge.config.plan import Estimates
+from smallforge.config.request import Request
 from smallforge.config.settings import Settings
 from smallforge.models import footprint
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import count_parameters
 from smallforge.models.parameter_groups import parameter_groups
-from smallforge.planning.defaults import step_targets
+from smallforge.planning.defaults import may_split, step_targets
 from smallforge.planning.facts import Facts
 from smallforge.runs.assembly import stored_tensors
 from smallforge.system.console import megabytes
@@ -20,12 +21,16 @@ def width_of(model: nn.Module) -> int:
     return max((min(w.shape) for w in model.parameters() if w.ndim == 2), default=64)
 
 
-def refuse_too_large(settings: Settings, facts: Facts, machine: Machine) -> None:
+def refuse_too_large(settings: Request, facts: Facts, machine: Machine) -> None:
     """Before the model is built, where its shape is known."""
     if (config := facts.spec.shape(settings, facts.corpus.vocabulary.size)) is None:
         return
     training, free = settings.training, machine.free_memory()
     tokens = facts.examples(settings).largest_batch(training)
+    # A CUDA card says when it is full, and the loop then cuts the batch. A host is just killed.
+    cuts = machine.device.type == "cuda" and may_split(settings, settings.source, machine.ranks)
+    if cuts and not training.max_minutes:  # a budget takes a smaller shape instead
+        tokens = min(tokens, training.seq_len)
     activations = footprint.activation_bytes(
         config, tokens, checkpointing=training.activation_checkpointing
     )

@@ -111,7 +111,7 @@ class Planner:
         scores = evaluate(model, examples, sample, self.facts.corpus.vocabulary, self.machine)
         return scores["loss"] or 0.0
 
-    def _build(self, settings: Settings) -> Built:
+    def _build(self, settings: Request) -> Built:
         facts = self.facts
         refuse_too_large(settings, facts, self.machine)
         return build_first(
