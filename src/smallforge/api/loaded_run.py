@@ -1,48 +1,41 @@
 """A trained model, as `smallforge.load` returns it."""
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, overload
 
-from smallforge.config.layering import FLAGS
-from smallforge.config.request import validate
-from smallforge.data.chat_format import TEMPLATE
-from smallforge.data.corpus import load_corpus
+import torch
+
 from smallforge.data.in_memory import as_spec
 from smallforge.data.markers import TextEncoder
-from smallforge.data.minimal_pairs import read_minimal_pairs
-from smallforge.data.pairs import Pair
 from smallforge.data.prompts import as_prompts
-from smallforge.data.sources import open_source
-from smallforge.data.vocabulary import Vocabulary
-from smallforge.evaluation.loss import evaluate
-from smallforge.evaluation.minimal_pairs import pair_scores
 from smallforge.inference.batching import BATCH_SIZE, complete_many
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
-from smallforge.runs.assembly import Loaded
+from smallforge.runs.assembly import Loaded, open_run
+from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.log import by_source
-from smallforge.runs.own_data import reload_corpus
-from smallforge.system.console import log
+from smallforge.runs.outside import Opened, open_outside
+from smallforge.system import downloads
 from smallforge.system.errors import InputError
-from smallforge.system.machine import Machine
-from smallforge.tasks.registry import examples_of, task_for
 
-_COLUMNS = ("text_column", "prompt_column", "response_column")
+PathLike = str | os.PathLike[str]
 OnText = Callable[[str], object] | None
 
 
 class Run:
-    def __init__(self, loaded: Loaded) -> None:
-        self.path: Path = loaded.folder.path
+    def __init__(self, loaded: Loaded | Opened) -> None:
+        self.path: Path = loaded.folder.path if isinstance(loaded, Loaded) else Path(loaded.name)
+        self.name = str(self.path)
         self.settings, self.vocabulary, self.model = (
             loaded.settings,
             loaded.vocabulary,
             loaded.model,
         )
-        self.record = loaded.record.as_dict()
+        self.record = loaded.record.as_dict() if isinstance(loaded, Loaded) else {}
+        """Empty for a model that is no run."""
         self.tokenizer = loaded.vocabulary.tokenizer
 
     @overload
@@ -120,72 +113,53 @@ class Run:
         seq_len: int | None = None,
         batch_size: int | None = None,
         beam: int = 5,
+        answers: bool = False,
+        against: "Run | PathLike | None" = None,
+        output: PathLike | None = None,
+        score: Callable[[str, str, str], float] | None = None,
+        max_new_tokens: int | None = None,
+        trust_code: bool = False,
         **reading: Any,
     ) -> dict[str, Any]:
         """Scores on all of `dataset`, or else on the run's own validation data.
 
-        `reading` takes the flags that say how to read it, such as `text_column` and `encoding`.
+        `answers` has the model answer each prompt. `output` keeps the answers, and
+        `score(prompt, answer, reference)` is a measure of your own, of which higher is better.
+        `against` scores another model on the same rows, and adds a verdict.
+        `reading` takes the flags that say how to read the data, such as `text_column`.
         """
-        own = self.settings
-        flags = {
-            "dataset": as_spec(dataset),
-            "seq_len": seq_len,
-            "batch_size": batch_size,
-            **reading,
-        }
-        given = {FLAGS[name]: value for name, value in flags.items() if value is not None}
-        if dataset is None:
-            inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
-        else:
-            named = ("source_lang", "target_lang", "token_dtype", "markers", "ignore_fields")
-            named += () if any(reading.get(name) for name in _COLUMNS) else _COLUMNS  # type: ignore[assignment]
-            inherited = {f"data.{name}": getattr(own.data, name) for name in named}
-        settings = validate({"training.seq_len": own.training.seq_len} | inherited | given)
-        data, length = settings.data, settings.training.seq_len
-        if data.source_lang and not self.model.translates:
-            raise InputError(f"{self.path} is no translator. Leave --source-lang out.")
-        machine = Machine(next(self.model.parameters()).device)
-        if dataset is not None and (minimal_pairs := read_minimal_pairs(data)):
-            return pair_scores(self.model, self.tokenizer, minimal_pairs, machine)
-        if self.model.longest and length > self.model.longest:
-            raise InputError(
-                f"--seq-len {length} is past this model's limit of {self.model.longest}."
-            )
-        # A model that knows no markers is shown conversations with the markers as plain text.
-        vocabulary = Vocabulary(self.tokenizer.copy(), self.vocabulary.target)
-        vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
-        if dataset is None:
-            advice = "pass --dataset with text that the run was not trained on."
-            corpus = reload_corpus(RunFolder(self.path), data, vocabulary, advice)
-        else:
-            corpus = load_corpus(data, vocabulary, whole=True)
-        examples = examples_of(task_for(settings, corpus), corpus, "val", settings)
-        examples.warn_of_dropped_rows("evaluation")
-        batches = examples.evaluation_batches(batch_size or max(4096 // length, 1), None)
-        scores: dict[str, Any] = evaluate(self.model, examples, batches, corpus.vocabulary, machine)
-        if losses := by_source(scores, "loss"):
-            scores = {k: v for k, v in scores.items() if "/" not in k} | {"loss_by_source": losses}
-        if self.model.translates:
-            from smallforge.evaluation.translation import translation_scores
+        from smallforge.api.evaluation import Evaluation
 
-            pairs = list(self._pairs(settings.data, examples, whole=dataset is not None))
-            log.info("Translating %d sentences.", len(pairs))
-            found = self.translate([pair.source for pair in pairs], beam=beam)
-            scores |= translation_scores(found, [pair.target for pair in pairs], data.target_lang)
-        return scores
+        if against is not None and not isinstance(against, Run):
+            device = next(self.model.parameters()).device
+            against = open_model(against, device, CustomCode(trust_code))
+        flags = {"dataset": as_spec(dataset), "seq_len": seq_len, "batch_size": batch_size}
+        evaluation = Evaluation(
+            self._opened(),
+            against._opened() if against else None,
+            flags | reading,
+            bool(answers or output or score or max_new_tokens is not None),
+            score,
+            max_new_tokens,
+            beam,
+        )
+        return evaluation.run(Path(output).expanduser() if output else None)
 
-    def _pairs(self, data: Any, examples: Any, whole: bool) -> Iterator[Pair]:
-        """A file is read again, so that long pairs count and references are exactly as written."""
-        if whole:
-            for spec in data.datasets:
-                items = open_source(spec, data, validation=data.is_open("split")).items()
-                yield from (item for item in items if isinstance(item, Pair))
-            return
-        for key in sorted(examples.evaluation_keys()):
-            source, target, _ = examples.example(key)
-            yield Pair(self.tokenizer.decode(source), self.vocabulary.output.decode(target))
+    def _opened(self) -> Opened:
+        folder = RunFolder(self.path) if self.record else None
+        return Opened(self.name, self.settings, self.vocabulary, self.model, folder)
 
     def _expect_translator(self, expected: bool) -> None:
         if self.model.translates != expected:
             use = "generate or chat" if expected else "translate"
             raise InputError(f"{self.path} is {'no' if expected else 'a'} translator. Use {use}.")
+
+
+def open_model(name: PathLike, device: torch.device, code: CustomCode, merge: bool = False) -> Run:
+    """A run, an export or a `transformers` model, on this machine or on the Hub."""
+    if outside := open_outside(os.fspath(name), device, code):
+        return Run(outside)
+    loaded = open_run(downloads.local_run(name), device, code)
+    run = Run(loaded.merged() if merge else loaded)
+    run.name = os.fspath(name)
+    return run

@@ -105,14 +105,13 @@ def load(
 ) -> "Run":
     """A run's best weights, in eval mode. `RUN/final` or a checkpoint's folder picks others.
 
+    An export or a causal `transformers` model loads too.
     `merge` folds adapters into a plain model. `model` takes the weights of a ready-made module.
     """
-    from smallforge.api.loaded_run import Run
-    from smallforge.runs.assembly import open_run
+    from smallforge.api.loaded_run import open_model
     from smallforge.system.machine import pick_device
 
-    loaded = open_run(downloads.local_run(run), pick_device(device), CustomCode(trust_code, model))
-    return Run(loaded.merged() if merge else loaded)
+    return open_model(run, pick_device(device), CustomCode(trust_code, model), merge)
 
 
 def prepare(dataset: Any, output_dir: PathLike, **options: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.fields import FieldInfo
 
 LARGEST_SIZE = 2**24
@@ -218,8 +218,8 @@ class EvaluationSettings(Section):
     """Sequences in an evaluation batch."""
     part: Literal["all", "first_half", "second_half"] = "all"
     """Which of the validation data to score, so that one half can choose and the other report."""
-    metric: Literal["loss", "bleu", "chrf"] = "loss"
-    """The validation score that decides which weights are best."""
+    metric: Annotated[str, AfterValidator(str.lower)] = "loss"
+    """The validation score that decides which weights are best, such as `bleu` or `exact_match`."""
     train_loss: bool = False
     """Also score a sample of the training data without dropout."""
 

@@ -31,6 +31,7 @@ class Sequences(Examples):
             kept = (first_targets < seq_len) | (lengths <= seq_len) | train_all
         self.dropped = int((~kept).sum())
         self.starts, self.sources = (totals.cumsum() - totals)[kept], sources[kept]
+        self.row_numbers = np.flatnonzero(kept)
         self.is_cut = lengths[kept] > seq_len
         self.lengths = np.minimum(lengths[kept], seq_len)
         self.tokens = int(self.lengths.sum() + self.sources.sum())

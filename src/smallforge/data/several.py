@@ -20,15 +20,20 @@ MOST_SOURCES = 12
 Tokenise = Callable[[list[Member], Vocabulary | None], list[Corpus]]
 
 
-def load_several(
-    data: DataSettings, given: Vocabulary | None, whole: bool, tokenise: Tokenise
-) -> Corpus:
+def sources_of(data: DataSettings, whole: bool) -> list[tuple[str | Member, tuple[Side, ...]]]:
+    """Each with the sides that it gives. A name stands for token files."""
     val_specs = [] if whole else data.val_datasets
     sides: tuple[Side, ...] = ("val",) if whole else ("train",) if val_specs else BOTH
-    wanted: list[tuple[str | Member, tuple[Side, ...]]] = [
+    return [
         *((each, sides) for each in _opened(data.datasets, data, sides)),
         *((each, ("val",)) for each in _opened(val_specs, data, ("val",))),
     ]
+
+
+def load_several(
+    data: DataSettings, given: Vocabulary | None, whole: bool, tokenise: Tokenise
+) -> Corpus:
+    wanted = sources_of(data, whole)
     ready: dict[int, Corpus] = {}
     for at, (spec, own) in enumerate(wanted):
         if isinstance(spec, str):  # token files, whose tokenizer then serves for the rest

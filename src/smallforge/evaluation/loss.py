@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -45,8 +45,9 @@ def evaluate(
     batches: list[Keys],
     vocabulary: Vocabulary,
     machine: Machine,
+    note: Callable[[Keys, Batch, Tensor], None] | None = None,
 ) -> Scores:
-    """Every figure is a sum over target tokens, divided once."""
+    """Every figure is a sum over target tokens, divided once. `note` sees each target's loss."""
     sums: defaultdict[str, float] = defaultdict(float)
     with evaluating(model, machine), machine.autocast():
         for first in range(0, len(batches), machine.ranks):
@@ -55,8 +56,13 @@ def evaluate(
             if first + machine.rank >= len(batches):  # a sharded model needs every rank to call it
                 batch = batch.unscored()
             sums["bytes"] += count_bytes(batch, vocabulary)
-            batch = batch.placed(machine, vocabulary.pad_id, examples.seq_len)
-            found = _batch_sums(model, batch, vocabulary.size)
+            placed, each = (
+                batch.placed(machine, vocabulary.pad_id, examples.seq_len),
+                list[Tensor](),
+            )
+            found = _batch_sums(model, placed, vocabulary.size, each)
+            if note:
+                note(keys, batch, torch.cat(each))
             if source := examples.source_of(keys):
                 found |= {f"{name}/{source}": found[name] for name in ("loss", "tokens")}
             for name, value in found.items():
@@ -82,10 +88,12 @@ def evaluate(
     }
 
 
-def _batch_sums(model: LanguageModel, batch: Batch, vocab_size: int) -> dict[str, float]:
+def _batch_sums(
+    model: LanguageModel, batch: Batch, vocab_size: int, each: list[Tensor]
+) -> dict[str, float]:
     scored = read_batch(model, batch)
     features, count = scored.features, len(scored.targets)
-    sums = prediction_sums(model, scored, vocab_size)
+    sums = prediction_sums(model, scored, vocab_size, each)
     sums |= {f".{name}": value * count for name, value in features.figures.items()}
     hidden = features.hidden if isinstance(model.head, nn.Identity) else features.states
     if hidden is not None:

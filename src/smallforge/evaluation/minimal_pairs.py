@@ -10,6 +10,7 @@ from smallforge.data.batches import IGNORE, Batch
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.evaluation.loss import evaluating
 from smallforge.evaluation.scoring import log_probabilities, read_batch
+from smallforge.evaluation.tallies import Measured, Tally
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.console import log, progress
 from smallforge.system.errors import InputError
@@ -18,12 +19,10 @@ from smallforge.system.machine import Machine
 _BATCH_TOKENS = 2048
 
 
-def pair_scores(
+def measure_pairs(
     model: LanguageModel, tokenizer: Tokenizer, pairs: list[tuple[str, str]], machine: Machine
-) -> dict[str, Any]:
+) -> Measured:
     """A tie counts half. Beside the accuracy stands that of always choosing the shorter."""
-    from scipy.stats import binomtest
-
     sentences = [sentence for pair in pairs for sentence in pair]
     if tokenizer.kind == "ids":
         raise InputError("This model has no tokenizer, so it cannot read sentences.")
@@ -35,18 +34,16 @@ def pair_scores(
     found = dict(
         zip(distinct, sentence_log_probabilities(model, tokenizer, distinct, machine), strict=True)
     )
-    accuracy = _first_wins(np.array([found[sentence] for sentence in sentences]))
-    interval = binomtest(round(accuracy * len(pairs)), len(pairs)).proportion_ci(method="wilson")
-    return {
-        "pairs": len(pairs),
-        "pair_accuracy": accuracy,
-        "pair_accuracy_interval": [float(interval.low), float(interval.high)],
-        "shorter_sentence_accuracy": _first_wins(-np.array(list(map(len, sentences)))),
-    }
+    wins = first_wins(np.array([found[sentence] for sentence in sentences]))
+    measured = Measured({"pairs": len(pairs)}).add({"pair_accuracy": Tally.mean_of(wins)})
+    shorter = first_wins(-np.array(list(map(len, sentences))))
+    measured.scores["shorter_sentence_accuracy"] = float(shorter.mean())
+    return measured
 
 
-def _first_wins(scores: NDArray[Any]) -> float:
-    return float((np.sign(scores[::2] - scores[1::2]).mean() + 1) / 2)
+def first_wins(scores: NDArray[Any]) -> NDArray[np.float64]:
+    """For each two in a row: 1, 0, or a half for a tie."""
+    return np.asarray((np.sign(scores[::2] - scores[1::2]) + 1) / 2, np.float64)
 
 
 def sentence_log_probabilities(

@@ -41,16 +41,21 @@ def log_probabilities(
 
 
 @torch.no_grad()
-def prediction_sums(model: LanguageModel, scored: Scored, vocab_size: int) -> dict[str, Tensor]:
-    """Sums over the targets, from which loss, accuracy, entropy and R follow."""
+def prediction_sums(
+    model: LanguageModel, scored: Scored, vocab_size: int, each: list[Tensor] | None = None
+) -> dict[str, Tensor]:
+    """Sums over the targets, from which loss, accuracy, entropy and R follow. `each` gets the
+    losses themselves."""
     total = torch.zeros(5, device=scored.states.device)
     for log_p, targets in log_probabilities(model, scored, vocab_size):
         top, guess = log_p.max(dim=-1)
-        loss = -log_p.gather(1, targets[:, None]).sum()
+        losses = -log_p.gather(1, targets[:, None])[:, 0]
+        if each is not None:
+            each.append(losses)
         entropy = -log_p.exp().mul_(log_p.clamp_(min=-1e4)).sum()
         top = top.exp()
         total += torch.stack(
-            [loss, (guess == targets).sum(), entropy, top.sum(), (top * top).sum()]
+            [losses.sum(), (guess == targets).sum(), entropy, top.sum(), (top * top).sum()]
         )
     return dict(zip(("loss", "accuracy", "entropy", "top", "top_squared"), total, strict=True))
 

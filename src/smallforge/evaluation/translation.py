@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from smallforge.config.settings import Settings
@@ -11,6 +12,7 @@ from smallforge.data.mixture import Mixture
 from smallforge.data.sequences import Sequences
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluating
+from smallforge.evaluation.tallies import Measured, Tally
 from smallforge.inference.translation import Search, translate_ids
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.machine import Machine
@@ -25,12 +27,31 @@ _TOKENIZERS = {
 def translation_scores(
     translations: list[str], references: list[str], language: str | None
 ) -> dict[str, Any]:
-    scores: dict[str, Any] = {}
+    return measure_translations(translations, references, language, intervals=False).scores
+
+
+def measure_translations(
+    translations: list[str], references: list[str], language: str | None, intervals: bool = True
+) -> Measured:
+    measured = Measured()
     bleu = BLEU(tokenize=_TOKENIZERS.get(script_of(language or "") or ""), force=True)
     for name, metric in {"bleu": bleu, "chrf": CHRF()}.items():
-        scores[name] = metric.corpus_score(translations, [references]).score
-        scores[f"{name}_signature"] = str(metric.get_signature())
-    return scores
+        tally = _tally(metric, translations, references)
+        measured.scores[name] = tally.value
+        if intervals:
+            measured.add({name: tally})
+        measured.scores[f"{name}_signature"] = str(metric.get_signature())
+    return measured
+
+
+def chrf_tally(texts: list[str], references: list[str]) -> Tally:
+    return _tally(CHRF(), texts, references)
+
+
+def _tally(metric: Any, texts: list[str], references: list[str]) -> Tally:
+    """The two halves of `corpus_score`, as sacreBLEU's own significance tests use them."""
+    counts = np.array(metric._extract_corpus_statistics(texts, [references]), np.float64)
+    return Tally(counts, lambda sums: metric._compute_score_from_stats(sums.tolist()).score)
 
 
 def validation_scores(

@@ -15,8 +15,8 @@ def refuse_before_reading(settings: Settings, spec: ModelSpec) -> None:
     if model.size and not spec.sizes:
         log.warning("--size is ignored: size your own class with --set model.KEY=VALUE.")
     translates = pairs if spec.translates is None else spec.translates
-    if settings.evaluation.metric != "loss" and not translates:
-        raise InputError(f"evaluation.metric={settings.evaluation.metric} is for translators.")
+    if settings.evaluation.metric == "bleu" and not translates:
+        raise InputError("evaluation.metric=bleu is for translators.")
     if translates and not pairs:
         raise InputError("A translator needs --source-lang and --target-lang.")
     if pairs and not translates:
@@ -25,6 +25,11 @@ def refuse_before_reading(settings: Settings, spec: ModelSpec) -> None:
 
 def refuse_mismatches(settings: Settings, facts: Facts) -> None:
     training, spec, text = settings.training, facts.spec, facts.task.running_text
+    if (metric := settings.evaluation.metric) not in (known := ("loss", *facts.task.metrics)):
+        raise InputError(
+            f"evaluation.metric={metric} is no score of {facts.task.name}. "
+            f"Choose from: {', '.join(known)}."
+        )
     if spec.longest and training.seq_len > spec.longest:
         raise InputError(
             f"--seq-len {training.seq_len} is past the model's limit of {spec.longest}."

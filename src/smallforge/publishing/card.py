@@ -14,6 +14,8 @@ _SCORES = {
     "val_bpb": "bits a byte",
     "val_bleu": "BLEU (greedy)",
     "val_chrf": "chrF (greedy)",
+    "val_exact_match": "exact match (greedy)",
+    "val_valid_json": "valid JSON (greedy)",
 }
 
 

@@ -16,6 +16,7 @@ from smallforge.config.yaml_files import dump_yaml
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Sampling, complete
 from smallforge.publishing import plots, summaries
+from smallforge.publishing.scores import kept_scores, score_table
 from smallforge.publishing.summaries import Table
 from smallforge.runs.assembly import Loaded, open_run
 from smallforge.runs.custom_code import CustomCode
@@ -23,6 +24,7 @@ from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import Row, read_rows
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json
+from smallforge.tasks.registry import task_named
 
 _MOST_POINTS = 400
 _CURVES = {
@@ -30,6 +32,8 @@ _CURVES = {
     "loss": ("Training loss", "nats a token"),
     "val_bleu": ("Validation BLEU", "BLEU"),
     "val_chrf": ("Validation chrF", "chrF"),
+    "val_exact_match": ("Validation answers that match exactly", "share"),
+    "val_preference_accuracy": ("Validation preference accuracy", "share"),
     "lr": ("Learning rate", "rate"),
     "grad_norm": ("Gradient norm", "norm"),
     "C": ("C: coherence of hidden states", "(mean cosine + 1) / 2"),
@@ -45,6 +49,8 @@ class Section:
     figures: list[Figure] = field(default_factory=list)
     texts: dict[str, str] = field(default_factory=dict)
     settings: str = ""
+    answers: list[list[str]] = field(default_factory=list)
+    """A table of texts, with its header."""
 
 
 def render(paths: list[Path], trust_code: bool) -> str:
@@ -59,7 +65,12 @@ def render(paths: list[Path], trust_code: bool) -> str:
     if runs:
         logs = {str(run.path): read_rows(run.log_file) for run in runs}
         sections.append(Section("Training", [_summary(runs, logs)], _curves(logs)))
-        sections += [_run(run, logs[str(run.path)], trust_code) for run in runs]
+        for run in runs:
+            sections += [
+                Section(title, [table], answers=answers)
+                for title, table, answers in kept_scores(run)
+            ]
+            sections.append(_run(run, logs[str(run.path)], trust_code))
     environment = Environment(loader=PackageLoader("smallforge.publishing", ""), autoescape=True)
     title = ", ".join(path.absolute().name for path in paths)
     return environment.get_template("report.html").render(
@@ -116,6 +127,8 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[Row]]) -> Table:
 
 def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
     section = Section(str(folder.path), settings=dump_yaml(folder.read_settings().flat()))
+    if not rows[0]["step"]:
+        section.tables.append(_beside_the_base(folder, rows))
     for prefix, title in {
         "val_exit_rate_": "Share of tokens that exit",
         "anchor_norm_": "Anchor norms",
@@ -138,6 +151,17 @@ def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
     command = f"smallforge train --config {config} --output-dir NEW_FOLDER"
     section.texts |= _to_repeat(command, [folder.read_settings().model.name])
     return section
+
+
+def _beside_the_base(folder: RunFolder, rows: list[Row]) -> Table:
+    best = next((row for row in reversed(rows) if row.get("best")), rows[0])
+    task, base = task_named(folder.read_record().kind), folder.read_settings().base.path
+    keys = ("loss", "bpb", "accuracy", *task.metrics)
+    tuned, first = ({key: row.get(f"val_{key}") for key in keys} for row in (best, rows[0]))
+    names = [f"the best weights, of step {best['step']:,}", "the base"]
+    command = shlex.join(["smallforge", "eval", str(folder.path), "--against", base or "BASE"])
+    more = f"On the validation data. For a verdict, and with --answers for answers: {command}"
+    return score_table(tuned | {"against": first}, names)[0], [more]
 
 
 def _reach(loaded: Loaded) -> list[Figure]:

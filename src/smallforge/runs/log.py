@@ -13,7 +13,13 @@ Row = dict[str, Any]
 
 def finite(row: Row) -> Row:
     """JSON has no NaN or infinity, so they become null."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return {key: _finite(value) for key, value in row.items()}
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return finite(value) if isinstance(value, dict) else list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def by_source(row: Row, name: str) -> dict[str, Any] | None:

@@ -8,12 +8,14 @@ from smallforge.data.batches import Examples
 from smallforge.data.sequences import Sequences
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
-from smallforge.tasks.task import Task, refuse_empty
+from smallforge.runs.log import Row
+from smallforge.tasks.task import Task, Validation, refuse_empty
 
 
 class Chat(Task):
     name = "conversations"
     length: ClassVar[Flat] = {"training.epochs": 3.0}
+    metrics: ClassVar[tuple[str, ...]] = ("exact_match", "valid_json", "chrf", "stopped")
 
     def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
         from smallforge.data.chat_format import ChatFormat
@@ -27,6 +29,13 @@ class Chat(Task):
 
     def defaults(self, settings: Settings, from_base: bool) -> Flat:
         return {"training.batch_size": 8 if from_base else 16}
+
+    def scores(self, val: Validation) -> Row:
+        if val.settings.evaluation.metric == "loss":
+            return super().scores(val)
+        from smallforge.evaluation.answers import validation_scores
+
+        return super().scores(val) | validation_scores(*val)
 
     def seq_len(self, context: int | None, longest: int | None, fixed: bool) -> int | None:
         return context if fixed else min(max(context or 0, 512), longest or 2**31)

@@ -8,14 +8,18 @@ from torch import nn
 from smallforge.config.request import Flat
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
+from smallforge.data.order import Keys
 from smallforge.data.sequences import Sequences
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluate
+from smallforge.evaluation.row_losses import RowLosses
+from smallforge.evaluation.tallies import Measured
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.specs import ModelSpec
-from smallforge.runs.log import Row
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import Row, by_source
 from smallforge.system.errors import InputError
 from smallforge.system.machine import Machine
 from smallforge.tasks.next_token import NextTokenLoss
@@ -41,6 +45,8 @@ class Task(ABC):
     safe_passes: ClassVar[float] = 4
     """Past this many passes over the data, more time tends to mean more memorising."""
     pipeline_tag: ClassVar[str] = "text-generation"
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """What `evaluation.metric` may name, besides the loss."""
 
     def claims(self, settings: Settings, corpus: Corpus) -> bool:
         """Whether this is the task that the user means."""
@@ -71,6 +77,17 @@ class Task(ABC):
         """What an evaluation adds to the log."""
         scores = loss_scores(val, val.settings.evaluation.max_tokens)
         return {k if k in ("C", "H", "R") else f"val_{k}": v for k, v in scores.items()}
+
+    def measure(
+        self, val: Validation, batches: list[Keys], folder: RunFolder | None, *, by_row: bool
+    ) -> Measured:
+        """What `eval` reports for the model of `folder`. `by_row` asks for tallies too."""
+        losses = RowLosses(val.examples, val.vocabulary) if by_row else None
+        note = losses.note if losses else None
+        scores: Row = evaluate(val.model, val.examples, batches, val.vocabulary, val.machine, note)
+        if sources := by_source(scores, "loss"):
+            scores = {k: v for k, v in scores.items() if "/" not in k} | {"loss_by_source": sources}
+        return Measured(scores, losses.tallies() if losses else {})
 
 
 def loss_scores(val: Validation, max_tokens: int | None) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _SIZES = {"tiny": 0, "mini": 100_000, "small": 4_000_000, "base": 40_000_000}
 class Translation(Task):
     name, pipeline_tag = "pairs", "translation"
     length: ClassVar[Flat] = {"training.epochs": 10.0}
-    safe_passes = 20
+    safe_passes, metrics = 20, ("bleu", "chrf")
 
     def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
         stored = corpus.side(side)

@@ -18,6 +18,8 @@ from smallforge.training.advice import against_divergence
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.saving import keep_weights
 
+_TIE_BREAK = 1e-7
+
 
 class Clock(Callback):
     """Turns the time that is left into progress, so that the rate ends as the time does."""
@@ -91,7 +93,9 @@ class Evaluation(Callback):
 
     def _keep_best(self, loop: Loop) -> None:
         state, metric = loop.state, loop.settings.evaluation.metric
-        cost = loop.row[f"val_{metric}"] * (1 if metric == "loss" else -1)
+        cost = loop.row["val_loss"]
+        if metric != "loss":  # the loss breaks ties, as between models that match no answer yet
+            cost = _TIE_BREAK * cost - loop.row[f"val_{metric}"]
         if not math.isfinite(cost) or (state.best is not None and cost >= state.best):
             state.evaluations_since_best += 1
             patience = loop.settings.training.patience
@@ -159,7 +163,7 @@ class Log(Callback):
 
 class Progress(Callback):
     def __init__(self, update: Update, loop: Loop) -> None:
-        self.update = update
+        self.update, self.metrics = update, loop.task.metrics
         self.began = awake(), loop.progress
 
     def on_start(self, loop: Loop) -> None:
@@ -180,11 +184,8 @@ class Progress(Callback):
     def _show_scores(self, summary: str, row: Row) -> None:
         if "val_loss" in row:
             by_source = [name for name in row if name.startswith("val_loss/")]
-            names = [
-                name
-                for name in ("val_loss", "val_bpb", "val_bleu", "val_chrf", *by_source)
-                if row.get(name) is not None
-            ]
+            wanted = ("val_loss", "val_bpb", *(f"val_{name}" for name in self.metrics), *by_source)
+            names = [name for name in wanted if row.get(name) is not None]
             scores = "  ".join(f"{name} {row[name]:.3f}" for name in names)
             log.info("%s  %s%s", summary, scores, "  (best)" if row.get("best") else "")
 

@@ -1,0 +1,237 @@
+"""`eval`: one model or two, scored on the same data."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from smallforge.config.layering import FLAGS
+from smallforge.config.request import Flat, Request, validate
+from smallforge.data.batches import Examples
+from smallforge.data.chat_format import TEMPLATE
+from smallforge.data.corpus import load_corpus
+from smallforge.data.held_out import held_out_conversations
+from smallforge.data.messages import Conversation
+from smallforge.data.minimal_pairs import read_minimal_pairs
+from smallforge.data.pairs import Pair
+from smallforge.data.sources import open_source
+from smallforge.data.stored import Corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation import answers as scoring
+from smallforge.evaluation.answers import Answer, Scorer, is_exact
+from smallforge.evaluation.minimal_pairs import measure_pairs
+from smallforge.evaluation.tallies import Measured, judge, shared_rows
+from smallforge.evaluation.translation import measure_translations
+from smallforge.inference.batching import BATCH_SIZE
+from smallforge.inference.chat import Chat
+from smallforge.inference.translation import Search, translate
+from smallforge.publishing.scores import keep_scores
+from smallforge.runs.outside import Opened
+from smallforge.runs.own_data import reload_corpus
+from smallforge.system.console import log
+from smallforge.system.errors import InputError
+from smallforge.system.files import write_text
+from smallforge.system.machine import Machine
+from smallforge.tasks.registry import examples_of, task_for
+from smallforge.tasks.task import Validation
+
+_COLUMNS = ("text_column", "prompt_column", "response_column")
+_READING = ("source_lang", "target_lang", "token_dtype", "markers", "ignore_fields")
+_SHOWN = 5
+_ENOUGH_MATCHES = 0.05
+"""Below this share of exact matches between them, two models are told apart by chrF."""
+
+
+@dataclass
+class Evaluation:
+    subject: Opened
+    other: Opened | None
+    flags: Flat
+    """Those that are settings, by their names as flags."""
+    answers: bool = False
+    score: Scorer | None = None
+    max_new_tokens: int | None = None
+    beam: int = 5
+    written: list[list[Answer]] = field(default_factory=list)
+    """By each model in turn."""
+    _pairs: list[Pair] = field(default_factory=list)
+
+    def run(self, output: Path | None = None) -> dict[str, Any]:
+        self._refuse_mistakes(output)
+        own = self._measure(self.subject)
+        scores = own.scores
+        if self.other:
+            theirs = self._measure(self.other)
+            name = _deciding(own, theirs)
+            verdict = judge(own.tallies[name], theirs.tallies[name])
+            scores |= {"against": theirs.scores, "compared_by": name, **verdict}
+        if self.written:
+            rows = self._rows(own)
+            scores["failures"] = [row for row in rows if not row["exact_match"]][:_SHOWN]
+            scores["examples"] = rows[:: -(-len(rows) // _SHOWN)]
+            if output:
+                write_text(output, "".join(json.dumps(row) + "\n" for row in rows))
+        if self.subject.folder and (self.other or self.answers):
+            names = [each.name for each in (self.subject, self.other) if each]
+            data = self._settings(self.subject).data.datasets if self._whole else []
+            keep_scores(self.subject.folder, names, data, scores)
+        return scores
+
+    @property
+    def _whole(self) -> bool:
+        return self.flags.get("dataset") is not None
+
+    @property
+    def _owner(self) -> Opened:
+        """The run whose way of reading holds, and whose validation data if none is given."""
+        return self.other if self.other and not self.subject.folder else self.subject
+
+    def _refuse_mistakes(self, output: Path | None) -> None:
+        if not (self._whole or self._owner.folder):
+            raise InputError(f"{self.subject.name} is no run, so it has no data. Pass --dataset.")
+        if self.max_new_tokens is not None and self.max_new_tokens < 1:
+            raise InputError("--max-new-tokens must be 1 or more.")
+        for each in filter(None, (self.subject, self.other)):
+            settings, model = self._settings(each), each.model
+            if settings.data.source_lang and not model.translates:
+                raise InputError(f"{each.name} is no translator. Leave --source-lang out.")
+            if model.translates and not settings.data.source_lang:
+                raise InputError(f"{each.name} translates. Pass --source-lang and --target-lang.")
+            if model.longest and (length := settings.training.seq_len) > model.longest:
+                raise InputError(
+                    f"--seq-len {length} is past this model's limit of {model.longest}."
+                )
+        read = [
+            Path(spec).expanduser() for spec in settings.data.datasets + settings.data.val_datasets
+        ]
+        if output and (output.is_dir() or output.resolve() in map(Path.resolve, read)):
+            raise InputError(f"--output {output} is a folder or the data itself. Name a new file.")
+
+    def _settings(self, each: Opened) -> Request:
+        """The data as the owner reads it, in windows of the length that `each` is used to."""
+        given = {FLAGS[name]: value for name, value in self.flags.items() if value is not None}
+        own = self._owner.settings
+        if self._whole:
+            named = _READING + (() if any(map(self.flags.get, _COLUMNS)) else _COLUMNS)
+            inherited = {f"data.{name}": getattr(own.data, name) for name in named}
+        else:
+            inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
+        return validate({"training.seq_len": each.settings.training.seq_len} | inherited | given)
+
+    @cached_property
+    def _minimal_pairs(self) -> list[tuple[str, str]] | None:
+        return read_minimal_pairs(self._settings(self.subject).data) if self._whole else None
+
+    def _measure(self, each: Opened) -> Measured:
+        settings, machine = self._settings(each), Machine(next(each.model.parameters()).device)
+        if self._minimal_pairs and not self.answers:
+            return measure_pairs(
+                each.model, each.vocabulary.tokenizer, self._minimal_pairs, machine
+            )
+        rows = self._conversations if self.answers and not each.model.translates else []
+        corpus, length = self._corpus(each, settings), settings.training.seq_len
+        task = task_for(settings, corpus)
+        examples = examples_of(task, corpus, "val", settings)
+        examples.warn_of_dropped_rows("evaluation")
+        size = self.flags.get("batch_size")
+        batches = examples.evaluation_batches(size or max(4096 // length, 1), None)
+        val = Validation(each.model, examples, corpus.vocabulary, settings, machine)
+        measured = task.measure(val, batches, each.folder, by_row=self.other is not None)
+        if each.model.translates:
+            found = self._translated(each, settings, examples, measured)
+        elif rows:
+            log.info("%s is answering %s prompts.", each.name, f"{len(rows):,}")
+            chat = Chat(each.model, each.vocabulary.tokenizer, length)
+            found = scoring.answer_conversations(
+                chat, rows, self.max_new_tokens, size or BATCH_SIZE
+            )
+            measured.scores["rows"] = len(found)
+            measured.add(scoring.answer_tallies(found))
+        else:
+            return measured
+        if self.answers:
+            self.written.append(found)
+        return measured.add({"score": scoring.own_tally(found, self.score)} if self.score else {})
+
+    def _corpus(self, each: Opened, settings: Request) -> Corpus:
+        # A model that knows no markers is shown conversations with the markers as plain text.
+        vocabulary = Vocabulary(each.vocabulary.tokenizer.copy(), each.vocabulary.target)
+        vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
+        if self._whole or each is not self._owner:  # what is held out does not depend on tokens
+            return load_corpus(settings.data, vocabulary, whole=self._whole)
+        assert each.folder
+        advice = "pass --dataset with text that the run was not trained on."
+        return reload_corpus(each.folder, settings.data, vocabulary, advice)
+
+    @cached_property
+    def _conversations(self) -> list[Conversation]:
+        """Read again, so that long rows count and references are exactly as written."""
+        data = self._settings(self.subject).data
+        rows = held_out_conversations(data, self._whole)
+        if not rows:
+            raise InputError(
+                f"{' and '.join(data.datasets[:3])} holds no prompts with answers, which --answers "
+                "needs. Name their columns with --prompt-column and --response-column."
+            )
+        return rows
+
+    def _translated(
+        self, each: Opened, settings: Request, examples: Examples, measured: Measured
+    ) -> list[Answer]:
+        self._pairs = self._pairs or list(self._read_pairs(each, settings, examples))
+        sources, references = map(list, zip(*self._pairs, strict=True))
+        log.info("Translating %d sentences.", len(sources))
+        longest, language = each.settings.training.seq_len, settings.data.target_lang
+        texts = translate(each.model, each.vocabulary, sources, Search(self.beam), longest, 1)
+        found = measure_translations(texts, references, language)
+        measured.scores |= found.scores
+        measured.tallies |= found.tallies
+        return list(map(Answer, sources, references, texts))
+
+    def _read_pairs(self, each: Opened, settings: Request, examples: Any) -> Iterator[Pair]:
+        """A file is read again, so that long pairs count and references are exactly as written."""
+        data, vocabulary = settings.data, each.vocabulary
+        if self._whole:
+            for spec in data.datasets:
+                items = open_source(spec, data, validation=data.is_open("split")).items()
+                yield from (item for item in items if isinstance(item, Pair))
+            return
+        for key in sorted(examples.evaluation_keys()):
+            source, target, _ = examples.example(key)
+            yield Pair(vocabulary.tokenizer.decode(source), vocabulary.output.decode(target))
+
+    def _rows(self, own: Measured) -> list[dict[str, Any]]:
+        def described(answer: Answer) -> dict[str, Any]:
+            right = is_exact(answer.text, answer.reference)
+            return {
+                "text": answer.text,
+                "finish_reason": answer.finish_reason,
+                "exact_match": right,
+            }
+
+        rows = []
+        for number, (answer, *others) in enumerate(zip(*self.written, strict=True)):
+            row = {"prompt": answer.prompt, "reference": answer.reference, **described(answer)}
+            row |= {"score": float(own.tallies["score"].counts[number, 0])} if self.score else {}
+            rows.append(row | ({"against": described(others[0])} if others else {}))
+        return rows
+
+
+def _deciding(own: Measured, theirs: Measured) -> str:
+    """One score decides, chosen without a look at which model leads. Testing several would
+    multiply the false verdicts."""
+    both = own.tallies.keys() & theirs.tallies.keys()
+    if "score" in both:
+        return "score"
+    if "exact_match" in both and (
+        own.scores["exact_match"] + theirs.scores["exact_match"] >= 2 * _ENOUGH_MATCHES
+    ):
+        return "exact_match"
+    if "chrf" in both:
+        return "chrf"
+    if "bpb" in both:
+        first, second = shared_rows(own.tallies["loss"], theirs.tallies["loss"])
+        return "loss" if (first[:, 1] == second[:, 1]).all() else "bpb"
+    return next(name for name in own.tallies if name in both)

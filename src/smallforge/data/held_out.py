@@ -1,0 +1,25 @@
+"""The rows that a run validates on, or all the rows of a data set, as they were written."""
+
+from contextlib import ExitStack
+from tempfile import TemporaryFile
+
+from smallforge.config.settings import DataSettings
+from smallforge.data.holding_out import Member, divide
+from smallforge.data.messages import Conversation
+from smallforge.data.several import sources_of
+from smallforge.data.sources import Source
+from smallforge.data.spool import Spool
+from smallforge.system.disk_cache import cache_root
+
+
+def held_out_conversations(data: DataSettings, whole: bool) -> list[Conversation]:
+    members = [each for each, _ in sources_of(data, whole) if isinstance(each, Member)]
+    with ExitStack() as stack:
+
+        def spool(source: Source, max_bytes: int | None) -> Spool:
+            file = stack.enter_context(TemporaryFile(dir=cache_root()))
+            return Spool(source, file, data, max_bytes)
+
+        parts = (each.parts.get("val") for each in divide(members, data, spool))
+        items = (item for held, side in filter(None, parts) for item in held.items(side))
+        return [item for item in items if isinstance(item, Conversation)]

@@ -1,0 +1,110 @@
+"""A score kept row by row, so that it can be given an interval and tested against another's."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Sums = NDArray[np.float64]
+LEVEL = 0.04
+"""Below the promised 5%, to leave room for rows that are not quite independent."""
+_RESAMPLES = 2000
+_MOST_GROUPS = 200
+_ROUNDING = 1e-5
+"""The share by which two copies of one model may differ."""
+
+
+def ratio(sums: Sums) -> float:
+    return float(sums[0] / sums[1]) if sums[1] else 0.0
+
+
+@dataclass
+class Tally:
+    counts: Sums
+    """(rows, k). The score of any of the rows follows from their sum."""
+    score: Callable[[Sums], float] = ratio
+    lower_is_better: bool = False
+    names: Sequence[Hashable] | None = None
+    """What each row is, where two models may not have the same ones."""
+
+    @classmethod
+    def mean_of(cls, values: Any, names: Sequence[Hashable] | None = None) -> "Tally":
+        each = np.asarray(values, np.float64)
+        return cls(np.stack([each, np.ones_like(each)], axis=1), names=names)
+
+    @property
+    def value(self) -> float:
+        return self.score(self.counts.sum(axis=0))
+
+    def interval(self) -> list[float]:
+        """95%: Wilson's for a share, and else by the bootstrap."""
+        if self.score is ratio and np.isin(self.counts, (0, 0.5, 1)).all():
+            from scipy.stats import binomtest
+
+            found = binomtest(round(self.counts[:, 0].sum()), len(self.counts))
+            found = found.proportion_ci(method="wilson")
+            return [float(found.low), float(found.high)]
+        groups = _grouped(self.counts)
+        return _middle([self.score(sums) for sums in _draws(len(groups)) @ groups])
+
+
+@dataclass
+class Measured:
+    """One model's scores on some data."""
+
+    scores: dict[str, Any] = field(default_factory=dict)
+    tallies: dict[str, Tally] = field(default_factory=dict)
+
+    def add(self, tallies: dict[str, Tally]) -> "Measured":
+        for name, tally in tallies.items():
+            self.scores |= {name: tally.value, f"{name}_interval": tally.interval()}
+        self.tallies |= tallies
+        return self
+
+
+def judge(own: Tally, other: Tally) -> dict[str, Any]:
+    """A paired permutation test: equal models would as likely have had each other's rows."""
+    first, second = shared_rows(own, other)
+    found: dict[str, Any] = {"verdict": "inconclusive", "compared": len(first)}
+    if not len(first):
+        return found
+    score, ours, theirs = own.score, _grouped(first), _grouped(second)
+    a, b = ours.sum(axis=0), theirs.sum(axis=0)
+    difference = score(a) - score(b)
+    moved = np.random.default_rng(0).integers(2, size=(_RESAMPLES, len(ours))) @ (theirs - ours)
+    by_chance = np.abs([score(a + each) - score(b - each) for each in moved])
+    as_large = ~(by_chance < abs(difference) * (1 - 1e-9))  # which holds for NaN too
+    p_value = (1 + int(as_large.sum())) / (1 + _RESAMPLES)
+    if p_value <= LEVEL and abs(difference) > _ROUNDING * abs(score(a)):
+        found["verdict"] = "better" if (difference < 0) == own.lower_is_better else "worse"
+    draws = _draws(len(ours))
+    spread = [score(x) - score(y) for x, y in zip(draws @ ours, draws @ theirs, strict=True)]
+    return found | {
+        "difference": difference,
+        "difference_interval": _middle(spread),
+        "p_value": p_value,
+    }
+
+
+def shared_rows(own: Tally, other: Tally) -> tuple[Sums, Sums]:
+    if own.names is None or other.names is None:
+        return own.counts, other.counts
+    places = {name: at for at, name in enumerate(other.names)}
+    both = [(at, places[name]) for at, name in enumerate(own.names) if name in places]
+    return own.counts[[at for at, _ in both]], other.counts[[at for _, at in both]]
+
+
+def _grouped(counts: Sums) -> Sums:
+    """Neighbours are resampled together. They are often alike, and the cost is then bounded."""
+    groups = min(len(counts), _MOST_GROUPS)
+    return np.add.reduceat(counts, np.arange(groups) * len(counts) // groups)
+
+
+def _draws(groups: int) -> NDArray[np.int64]:
+    return np.random.default_rng(1).multinomial(groups, [1 / groups] * groups, _RESAMPLES)
+
+
+def _middle(values: list[float]) -> list[float]:
+    return [float(bound) for bound in np.quantile(values, [0.025, 0.975])]
