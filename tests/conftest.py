@@ -42,6 +42,15 @@ def chats(shared):
 
 
 @pytest.fixture(scope="session")
+def preferences(shared):
+    rows = [
+        {"prompt": row["instruction"][:20], "chosen": "red cat", "rejected": row["output"][:24]}
+        for row in instructions()
+    ]
+    return write_rows(shared / "preferences.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
 def sentence_pairs(shared):
     return write_rows(shared / "pairs.jsonl", pairs(1500))
 

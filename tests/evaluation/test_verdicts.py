@@ -58,10 +58,9 @@ def test_the_scores_of_answers_are_those_counted_by_hand_and_by_sacrebleu():
 
 
 @pytest.mark.parametrize(("edge", "expected"), [(0, "inconclusive"), (0.3, "better")])
-def test_equal_models_get_a_false_verdict_at_most_one_time_in_twenty(edge, expected, monkeypatch):
-    monkeypatch.setattr("smallforge.evaluation.tallies._RESAMPLES", 200)
+def test_equal_models_get_a_false_verdict_at_most_one_time_in_twenty(edge, expected):
     rng, verdicts = np.random.default_rng(0), []
-    for _ in range(30 if edge else 300):
+    for _ in range(30 if edge else 200):
         hard, tokens = rng.random(100), rng.integers(1, 200, 100)
         right = [Tally.mean_of(rng.random(100) < hard + gain) for gain in (edge, 0)]
         nats = (tokens * (3 * hard + rng.lognormal(0, 0.4, 100) - gain) for gain in (edge, 0))

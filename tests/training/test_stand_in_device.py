@@ -15,7 +15,7 @@ from smallforge.tasks.registry import TASKS
 
 SHORT = TINY | {"device": "auto", "max_steps": 2, "save_every": 1, "log_every": 1}
 SHORT |= {"set": {"evaluation.max_tokens": 64, "model.dropout": 0.1}}
-DATA = {"conversations": "chats", "pairs": "sentence_pairs"}
+DATA = {"conversations": "chats", "pairs": "sentence_pairs", "preferences": "preferences"}
 """The fixture for each task that has rows."""
 
 
@@ -44,6 +44,8 @@ def test_an_architecture_trains_resumes_exports_and_writes(device, text, name):
 @pytest.mark.parametrize("name", [task.name for task in TASKS if not task.running_text])
 def test_a_task_trains_resumes_exports_and_answers(device, request, name):
     model = PAIRS if name == "pairs" else {"seq_len": 128}
+    if name == "preferences":
+        model = {"seq_len": 128, "base": request.getfixturevalue("trained"), "tokenizer": None}
     run = resumed_and_exported(dataset=request.getfixturevalue(DATA[name]), **model)
     assert RunFolder("run").read_record().kind == name
     answer = run.translate(["a dog"])[0] if name == "pairs" else run.chat("a", max_new_tokens=3)

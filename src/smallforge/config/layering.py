@@ -25,7 +25,7 @@ _SAME_NAME = {
     "mix source_lang target_lang tokenizer target_tokenizer token_dtype "
     "ignore_fields markers chat_template",
     "training": "max_steps max_tokens epochs max_minutes batch_size batch_tokens seq_len "
-    "grad_accum seed device compile parallel carry_state patience allow_leak",
+    "grad_accum seed device compile parallel carry_state patience allow_leak beta",
     "optimizer": "lr",
     "output": "log_every save_every keep_last push hf_repo wandb tensorboard",
     "base": "partial reset_embeddings",

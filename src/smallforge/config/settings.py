@@ -168,6 +168,8 @@ class TrainingSettings(Section):
     """Each batch row reads on through the text and keeps its recurrent state."""
     label_smoothing: Share = 0.0
     """Applies to the training loss only."""
+    beta: Positive = 0.1
+    """For chosen and rejected answers: the higher, the nearer the model stays to its base."""
     patience: Count | None = None
     """Stop after this many evaluations without a new best."""
     max_bad_steps: Count = 10

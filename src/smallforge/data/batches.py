@@ -1,6 +1,7 @@
 """Batches, and the way from a step's number to its batches."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +115,10 @@ class Examples(ABC):
     def source_of(self, keys: Keys) -> str | None:
         """Which of several sources an evaluation batch is from."""
         return None
+
+    def row_name(self, key: int) -> Hashable:
+        """The same for a row of the data, whatever tokenizer and length it was read with."""
+        return key
 
     def refine(self, keys: Keys) -> list[Keys]:
         """A micro-batch, cut further where that saves padding."""

@@ -13,6 +13,7 @@ from smallforge.config.settings import DataSettings
 from smallforge.data import own_template
 from smallforge.data.markers import TextEncoder, describe_markers, reads_markers, without_markers
 from smallforge.data.messages import Conversation
+from smallforge.data.own_rows import Group
 from smallforge.data.pairs import Pair
 from smallforge.data.shapes import Item
 from smallforge.data.spool import Side, Spool
@@ -30,6 +31,8 @@ T = TypeVar("T")
 
 
 def kind_of(spool: Spool, data: DataSettings) -> str:
+    if spool.own_kinds:
+        return min(spool.own_kinds)
     return "pairs" if data.source_lang else "text" if spool.is_text else "conversations"
 
 
@@ -59,7 +62,7 @@ def learn_vocabulary(
     kind = kind_of(spool, data)
     if kind != "text" and tokenizer.kind == "ids":
         raise InputError(f"{spool.name} holds {kind}, which need a tokenizer. Pass --tokenizer.")
-    if kind == "conversations":
+    if kind not in ("text", "pairs"):
         from smallforge.data.chat_format import install_template
 
         if data.reader_version > 1:
@@ -76,12 +79,19 @@ def learn_vocabulary(
 def _texts(spool: Spool, side: Side, languages: slice = slice(2)) -> Iterator[str]:
     """All that a tokenizer has to spell."""
     for item in (p.text for p in spool.pieces(side)) if spool.is_text else spool.items(side):
-        if isinstance(item, Conversation):
-            yield from own_template.texts_of(item)
+        if isinstance(item, Conversation | Group):
+            for each in _conversations([item]):
+                yield from own_template.texts_of(each)
         elif isinstance(item, Pair):
             yield from item[languages]
         else:
             yield from without_markers(item) if reads_markers(spool.data) else [item]
+
+
+def _conversations(items: list[Item]) -> Iterator[Conversation]:
+    for item in items:
+        if isinstance(item, Conversation | Group):
+            yield from item.conversations if isinstance(item, Group) else [item]
 
 
 def _ready_for_pairs(tokenizer: Tokenizer) -> None:
@@ -118,7 +128,7 @@ def write_tokens(
                 counts.update(tokens=len(ids), bytes=size, unknown=int((ids == unknown_id).sum()))
                 update(counts["bytes"] / spool.bytes, f"{counts['tokens']:,} tokens")
         digest.update(name.encode())
-        if kind == "conversations" and spool.data.reader_version > 1:
+        if kind not in ("text", "pairs") and spool.data.reader_version > 1:
             digest.update(chats.masks.digest())  # a changed weight changes no id
             notes += [n for n in chats.format.notes(f"{spool.name} ({name})") if n not in notes]
         meta[f"{name}_tokens"] = counts["tokens"]
@@ -207,7 +217,7 @@ class _ChatEncoder:
 
     def __call__(self, items: list[Item]) -> list[Example]:
         examples: list[Example] = []
-        for ids, mask in self._encode([item for item in items if isinstance(item, Conversation)]):
+        for ids, mask in self._encode(list(_conversations(items))):
             end = len(mask) - int((mask[::-1] == LEARNT).argmax())  # what follows is idle
             examples.append((ids[:end], mask[:end], 0))
             self.masks.update(mask.tobytes())

@@ -6,6 +6,7 @@ from tempfile import TemporaryFile
 from smallforge.config.settings import DataSettings
 from smallforge.data.holding_out import Member, divide
 from smallforge.data.messages import Conversation
+from smallforge.data.own_rows import Group
 from smallforge.data.several import sources_of
 from smallforge.data.sources import Source
 from smallforge.data.spool import Spool
@@ -22,4 +23,5 @@ def held_out_conversations(data: DataSettings, whole: bool) -> list[Conversation
 
         parts = (each.parts.get("val") for each in divide(members, data, spool))
         items = (item for held, side in filter(None, parts) for item in held.items(side))
-        return [item for item in items if isinstance(item, Conversation)]
+        firsts = (item.conversations[0] if isinstance(item, Group) else item for item in items)
+        return [item for item in firsts if isinstance(item, Conversation)]

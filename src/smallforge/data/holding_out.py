@@ -56,6 +56,11 @@ def divide(
                 f"{trained[0].main.name} is plain text and {val.name} is not. "
                 "Give data of one kind."
             )
+        if odd := next((e.main for e in trained if e.main.own_kinds != val.own_kinds), None):
+            kind = min(odd.own_kinds ^ val.own_kinds)
+            raise InputError(
+                f"Of {odd.name} and {val.name}, only one holds {kind}. Give data of one kind."
+            )
         others = [each for each in trained if each.main is not val]
         digests = val.digests(side) if others else set()
         for each in others:

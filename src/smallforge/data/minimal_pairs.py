@@ -6,6 +6,7 @@ from smallforge.config.settings import DataSettings
 from smallforge.data import formats, hub_datasets
 from smallforge.data.cells import BadRow, cells_of, text_of
 from smallforge.data.folders import list_files
+from smallforge.data.pretokenised import find_token_file
 from smallforge.data.shapes import Shapes
 from smallforge.data.sources import BUILT_IN
 from smallforge.data.tables import Row, column_name
@@ -45,7 +46,7 @@ def read_minimal_pairs(data: DataSettings) -> list[tuple[str, str]] | None:
 
 def _rows(data: DataSettings) -> Iterator[Row]:
     for spec in data.datasets:
-        if spec.lower() in BUILT_IN:
+        if spec.lower() in BUILT_IN or find_token_file(spec, "val"):
             continue
         if listing := list_files(spec, data.model_copy(update={"reader_version": 1})):
             for path in listing.files:

@@ -1,7 +1,7 @@
 """The rows of several sources, in an order that follows from the step's number alone."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -68,6 +68,10 @@ class Mixture(Examples):
 
     def source_of(self, keys: Keys) -> str:
         return self.names[keys[0] % len(self.sources)]
+
+    def row_name(self, key: int) -> Hashable:
+        own, number = divmod(key, len(self.sources))
+        return number, self.sources[number].row_name(own)
 
     def example(self, key: int) -> tuple[Ids, Ids, Ids]:
         own, number = divmod(key, len(self.sources))

@@ -65,7 +65,7 @@ class PromptShapes(Shapes):
         super().__init__(data.model_copy(update={"prompt_column": None, "response_column": None}))
         self.named = bool(data.prompt_column)
         columns = [column_name(data.prompt_column)] if self.named else _COLUMNS
-        self.known = [(name,) for name in columns]
+        self.known, self._own = [(name,) for name in columns], []
 
     def prompts(self, rows: Iterator[Row]) -> Iterator[Conversation]:
         return (self.prompt(row) for row in rows if row.values)
@@ -88,7 +88,7 @@ class PromptShapes(Shapes):
         if column in ("messages", "conversations"):
             messages = self._reader.read(fields.take(column))
         else:
-            messages = self._exchange(fields, column, "") if column else []
+            messages = self.asked(fields, column) if column else []
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         messages, tools = self.framed(messages or _asking("", place).messages, fields)

@@ -52,6 +52,9 @@ class Sequences(Examples):
             ids[-1] = self.end_id
         return self.ids[self.starts[key] : start], ids, mask
 
+    def row_name(self, key: int) -> int:
+        return int(self.row_numbers[key])
+
     def collate(self, keys: Keys) -> Batch:
         inputs = np.full((len(keys), self.lengths[keys].max()), self.pad_id)
         targets = np.full_like(inputs, IGNORE)

@@ -18,11 +18,12 @@ from smallforge.data.messages import (
     is_learnt,
     objects_of,
 )
+from smallforge.data.own_rows import Group, LeftOut, own_shapes
 from smallforge.data.pairs import Pair
 from smallforge.data.tables import Row, column_name
 from smallforge.system.errors import InputError
 
-Item = str | Conversation | Pair
+Item = str | Conversation | Pair | Group
 
 _EXCHANGES = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
 _ACCEPTED = (
@@ -47,6 +48,11 @@ class Shapes:
             self.known = [("messages",), ("conversations",), *_EXCHANGES, ("text",), ("content",)]
             self.advice = _ACCEPTED
         self.named, self._version = bool(named), data.reader_version
+        self._own = [] if named or data.reader_version == 1 else own_shapes()
+        self.advice += "".join(
+            f" A task of its own reads {' with '.join(s.columns)}." for s in self._own
+        )
+        self._left_out: Counter[str] = Counter()
         ignored = data.ignore_fields
         self._ignored = frozenset(
             _names(*ignored.split(",") if isinstance(ignored, str) else ignored)
@@ -58,20 +64,24 @@ class Shapes:
         self._counts: Counter[str] = Counter()
 
     def fits(self, columns: Collection[str]) -> bool:
-        return any(all(name in columns for name in shape) for shape in self.known)
+        shapes = (*self.known, *(shape.columns for shape in self._own))
+        return any(all(name in columns for name in shape) for shape in shapes)
 
     def read_all(self, rows: Iterable[Row]) -> Iterator[Item | None]:
         """Like `read`, without the rows that are marked as not to be learnt."""
         for row in rows:
-            marked = self._counts["marked rows"]
+            marked = self._counts["marked rows"] + self._left_out.total()
             item = self.read(row)
-            if marked == self._counts["marked rows"]:
+            if marked == self._counts["marked rows"] + self._left_out.total():
                 yield item
 
     def read(self, row: Row) -> Item | None:
         """The row's content, or None if there is nothing to learn from it."""
         try:
             return self._read(row)
+        except LeftOut as reason:
+            self._left_out[str(reason)] += 1
+            return None
         except BadRow as error:
             raise InputError(f"{row.place}: {error}") from None
 
@@ -85,6 +95,7 @@ class Shapes:
         notes = [
             text.format(n, name) for key, text in sentences.items() if (n := self._counts[key])
         ]
+        notes += [f"Left out {n:,} rows of {name} {why}." for why, n in self._left_out.items()]
         if self._unused:
             notes.append(f"These fields of {name} are not used: {', '.join(self._unused)}.")
         return notes
@@ -99,6 +110,12 @@ class Shapes:
             return row.values if row.values.strip() else None
         fields = Fields(row.values, "The row", self._ignored)
         shapes = [shape for shape in self.known if all(name in fields.names for name in shape)]
+        for own in self._own:
+            is_filled = not shapes or any(name in fields.left for name in own.columns)
+            if is_filled and all(name in fields.names for name in own.columns):
+                group = own.read(fields, self, row.place)
+                self._note_unused(fields)
+                return group
         if not shapes and fields.names:
             columns = ", ".join(name[:40] for name in fields.names[:_MOST_NAMES])
             raise BadRow(f"The columns are {columns}. {self.advice}")
@@ -122,6 +139,14 @@ class Shapes:
             item = text if (text := fields.text(shape[0])).strip() else None
         self._note_unused(fields)
         return item
+
+    def turns(self, value: Any) -> list[Message] | None:
+        """The messages that `value` holds, unless it is plain text."""
+        return self._reader.read(listed) if (listed := _as_messages(value)) else None
+
+    def asked(self, fields: Fields, column: str) -> list[Message]:
+        """The prompt in `column`, after any earlier turns."""
+        return self._exchange(fields, column, "")[:-1]
 
     def _exchange(self, fields: Fields, ask: str, answer: str) -> list[Message]:
         if listed := _as_messages(fields.left.get(ask)):

@@ -12,6 +12,7 @@ import xxhash
 
 from smallforge.config.settings import DataSettings
 from smallforge.data import markers
+from smallforge.data.own_rows import Group
 from smallforge.data.pairs import Pair
 from smallforge.data.shapes import Conversation, Item
 from smallforge.data.sources import Document, Source
@@ -19,7 +20,7 @@ from smallforge.system.console import megabytes, progress
 from smallforge.system.errors import InputError
 
 Side = Literal["train", "val"]
-FILE, TEXT, CONVERSATION, PAIR = range(4)
+FILE, TEXT, CONVERSATION, PAIR, GROUP = range(5)
 _HEADER = struct.Struct("<QQB")
 _BUCKETS = 1 << 16
 _PIECE = 1 << 16
@@ -47,6 +48,8 @@ class Spool:
         self._by_source = data.reader_version > 1
         """Whether all translations of a sentence count as copies of one row."""
         self.kinds: Counter[int] = Counter()
+        self.own_kinds: set[str] = set()
+        """The tasks whose own rows it holds."""
         self.bytes = self.empty = 0
         self.cut_short = False
         self._held: Container[int] = ()
@@ -66,6 +69,11 @@ class Spool:
         if not self.kinds:
             empty = f"{source.name} is empty: it holds no usable text. Choose other data."
             raise InputError("\n".join([empty, *self.notes]))
+        if self.own_kinds and len(self.own_kinds) + len(self.kinds) > 2:
+            raise InputError(
+                f"{source.name} mixes {min(self.own_kinds)} with rows of another kind. "
+                "Put them in separate files, and train on one after the other."
+            )
 
     def _documents_apart(
         self, items: Iterator[Item | Document | None]
@@ -82,6 +90,12 @@ class Spool:
             self.empty += 1
         elif isinstance(item, Document):
             self._write_document(item, seed, max_bytes)
+        elif isinstance(item, Group):
+            raw, key = (text.encode(errors="replace") for text in (item.as_json(), item.subject))
+            self.own_kinds.add(item.kind)
+            self.kinds[GROUP] += 1
+            self.bytes += len(raw)
+            self.file.write(_HEADER.pack(len(raw), xxhash.xxh64_intdigest(key, seed), GROUP) + raw)
         else:
             kind = (
                 TEXT if isinstance(item, str) else PAIR if isinstance(item, Pair) else CONVERSATION
@@ -155,8 +169,9 @@ class Spool:
         elif self.is_text:
             self._cut_all = not tails
         else:
+            what = "prompt" if self.own_kinds else "row"
             raise InputError(
-                f"{self.name} has only one distinct row, so none can be held out. "
+                f"{self.name} has only one distinct {what}, so none can be held out. "
                 "Add rows, or pass --val-dataset."
             )
 
@@ -227,6 +242,8 @@ class Spool:
             text = self._read(start, stop - start).decode()
             if kind in (FILE, TEXT):
                 yield text
+            elif kind == GROUP:
+                yield Group.from_json(text)
             elif kind == PAIR:
                 yield Pair(*json.loads(text))
             else:

@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 @dataclass
 class Corpus:
     kind: str
-    """`text`, `conversations`, `pairs` or `synthetic`."""
+    """`text`, `conversations`, `pairs`, `synthetic`, or a task that has rows of its own."""
     vocabulary: Vocabulary
     train: Stored
     val: Stored

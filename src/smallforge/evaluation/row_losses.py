@@ -45,7 +45,7 @@ class RowLosses:
                 for key in sorted(rows):
                     sums = rows[key].sum(axis=0, dtype=np.float64)
                     # A row that was cut is the same for two models only if it was cut alike.
-                    yield (number, source.row_numbers[key], source.is_cut[key] * sums[2]), sums
+                    yield (number, source.row_name(key), source.is_cut[key] * sums[2]), sums
             elif rows:
                 counts = np.concatenate([rows[key] for key in sorted(rows)])
                 stretches = counts[:, 2].cumsum(dtype=np.int64) // _STRETCH_BYTES

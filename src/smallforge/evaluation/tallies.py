@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ def judge(own: Tally, other: Tally) -> dict[str, Any]:
     score, ours, theirs = own.score, _grouped(first), _grouped(second)
     a, b = ours.sum(axis=0), theirs.sum(axis=0)
     difference = score(a) - score(b)
-    moved = np.random.default_rng(0).integers(2, size=(_RESAMPLES, len(ours))) @ (theirs - ours)
+    moved = _swaps(len(ours)) @ (theirs - ours)
     by_chance = np.abs([score(a + each) - score(b - each) for each in moved])
     as_large = ~(by_chance < abs(difference) * (1 - 1e-9))  # which holds for NaN too
     p_value = (1 + int(as_large.sum())) / (1 + _RESAMPLES)
@@ -102,8 +103,15 @@ def _grouped(counts: Sums) -> Sums:
     return np.add.reduceat(counts, np.arange(groups) * len(counts) // groups)
 
 
-def _draws(groups: int) -> NDArray[np.int64]:
-    return np.random.default_rng(1).multinomial(groups, [1 / groups] * groups, _RESAMPLES)
+@lru_cache(2)
+def _swaps(groups: int) -> Sums:
+    return np.random.default_rng(0).integers(2, size=(_RESAMPLES, groups)).astype(np.float64)
+
+
+@lru_cache(2)
+def _draws(groups: int) -> Sums:
+    counts = np.random.default_rng(1).multinomial(groups, [1 / groups] * groups, _RESAMPLES)
+    return counts.astype(np.float64)
 
 
 def _middle(values: list[float]) -> list[float]:

@@ -2,7 +2,9 @@
 
 import errno
 import math
+from functools import partial
 
+from smallforge.data.batches import Batch
 from smallforge.jobs.hooks import Hooks, MakeCallbacks
 from smallforge.jobs.result import Result, summarise
 from smallforge.jobs.setup import Ready
@@ -14,11 +16,13 @@ from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.system.console import log, progress
 from smallforge.system.errors import CannotWrite, SmallforgeError
 from smallforge.system.machine import is_out_of_memory
+from smallforge.tasks.task import Start
 from smallforge.training import advice, callbacks
 from smallforge.training.acceleration import accelerate
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.saving import Saving, current_weights
 
+_STEPS_AHEAD = 8
 _CANNOT_WRITE = (errno.ENOSPC, errno.EIO, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
@@ -36,6 +40,8 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
     outside = (make(loop, folder) if make else []) + _hooked(hooks, rows)
     try:
         with saving.catching_signals(), progress("Training") as update:
+            is_new, ahead = not loop.state.step, partial(_upcoming, loop)
+            loop.task.start(Start(loop.model, loop.settings, folder, loop.machine, is_new, ahead))
             shown = callbacks.Progress(update, loop)
             loop.run([*clock, *_measuring(ready, folder, rows), shown, saving, *outside])
     except OSError as error:
@@ -65,6 +71,11 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
             "The longer run did no better, so the best weights are still those of step %d.", best
         )
     return summarise(folder)
+
+
+def _upcoming(loop: Loop) -> list[Batch]:
+    steps = range(loop.state.step, loop.max_steps or loop.state.step + _STEPS_AHEAD)
+    return [batch for step in steps[:_STEPS_AHEAD] for batch in loop.feed[step].batches]
 
 
 def _announce(loop: Loop, record: RunRecord, folder: RunFolder) -> None:

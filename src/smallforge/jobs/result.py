@@ -34,6 +34,10 @@ class Result:
     advice: list[str] = field(default_factory=list)
     initial_val_loss: float | None = None
     """That of the base, before the first step."""
+    preference_accuracy: float | None = None
+    """For pairs of answers, at the last evaluation."""
+    longer_answer_accuracy: float | None = None
+    """That of always choosing the longer one."""
 
 
 def summarise(folder: RunFolder) -> Result:
@@ -65,6 +69,8 @@ def summarise(folder: RunFolder) -> Result:
         else record.table_parameters,
         disk_bytes=folder.size(),
         advice=advise(rows, folder.resume_command, from_base=bool(settings.base.path)),
+        preference_accuracy=last.get("val_preference_accuracy"),
+        longer_answer_accuracy=last.get("val_longer_answer_accuracy"),
         initial_val_loss=None if rows[0]["step"] else rows[0].get("val_loss"),
     )
 

@@ -15,6 +15,8 @@ _SCORES = {
     "val_bleu": "BLEU (greedy)",
     "val_chrf": "chrF (greedy)",
     "val_exact_match": "exact match (greedy)",
+    "val_preference_accuracy": "preference accuracy",
+    "val_longer_answer_accuracy": "accuracy of always choosing the longer answer",
     "val_valid_json": "valid JSON (greedy)",
 }
 
@@ -29,17 +31,18 @@ def model_card(folder: RunFolder) -> str:
     }
     listing = dump_yaml(settings)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
+    task = task_named(record.kind)
+    names = _SCORES if task.unit == "tokens" else _SCORES | {"val_loss": f"loss ({task.name})"}
     scores = "".join(
         f"| {name} | {best[key]:.4f} |\n"
-        for key, name in _SCORES.items()
+        for key, name in names.items()
         if best.get(key) is not None
     )
-    task = task_named(record.kind).pipeline_tag
     return (
-        f"---\npipeline_tag: {task}\ntags:\n- smallforge\n---\n\n"
+        f"---\npipeline_tag: {task.pipeline_tag}\ntags:\n- smallforge\n---\n\n"
         f"# A model trained with smallforge\n\n"
         f"It has {record.parameters:,} parameters. The best weights are those of step "
-        f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} tokens.\n\n"
+        f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} {task.unit}.\n\n"
         f"| on the validation data | score |\n| --- | --- |\n{scores}\n"
         f"## Settings\n\n{fence}yaml\n{listing}{fence}\n"
     )

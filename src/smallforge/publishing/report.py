@@ -28,8 +28,8 @@ from smallforge.tasks.registry import task_named
 
 _MOST_POINTS = 400
 _CURVES = {
-    "val_loss": ("Validation loss", "nats a token"),
-    "loss": ("Training loss", "nats a token"),
+    "val_loss": ("Validation loss", "nats a target"),
+    "loss": ("Training loss", "nats a target"),
     "val_bleu": ("Validation BLEU", "BLEU"),
     "val_chrf": ("Validation chrF", "chrF"),
     "val_exact_match": ("Validation answers that match exactly", "share"),
@@ -156,7 +156,7 @@ def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
 def _beside_the_base(folder: RunFolder, rows: list[Row]) -> Table:
     best = next((row for row in reversed(rows) if row.get("best")), rows[0])
     task, base = task_named(folder.read_record().kind), folder.read_settings().base.path
-    keys = ("loss", "bpb", "accuracy", *task.metrics)
+    keys = ("loss", "bpb", "accuracy", *task.metrics, "longer_answer_accuracy")
     tuned, first = ({key: row.get(f"val_{key}") for key in keys} for row in (best, rows[0]))
     names = [f"the best weights, of step {best['step']:,}", "the base"]
     command = shlex.join(["smallforge", "eval", str(folder.path), "--against", base or "BASE"])
@@ -180,7 +180,7 @@ def _reach(loaded: Loaded) -> list[Figure]:
 
 def _sample(loaded: Loaded) -> str:
     tokenizer, sampling = loaded.vocabulary.tokenizer, Sampling(max_new_tokens=200, seed=0)
-    if loaded.record.kind == "conversations":
+    if not task_named(loaded.record.kind).running_text:
         question = "".join(
             c
             for c in "What is a good way to learn?"

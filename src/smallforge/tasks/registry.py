@@ -7,10 +7,12 @@ import numpy as np
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.data.mixture import Mixture
+from smallforge.data.own_rows import PROVIDERS
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.system.errors import InputError
 from smallforge.tasks.chat import Chat
+from smallforge.tasks.preferences import Preferences
 from smallforge.tasks.task import Task
 from smallforge.tasks.text import Patterns, Text
 from smallforge.tasks.translation import Translation
@@ -20,7 +22,9 @@ TASKS: list[Task] = [
     Patterns(),
     Chat(),
     Translation(),
+    Preferences(),
 ]
+PROVIDERS.append(lambda: (task.rows for task in TASKS if task.rows))
 
 
 def task_for(settings: Settings, corpus: Corpus) -> Task:

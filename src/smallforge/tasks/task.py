@@ -1,14 +1,16 @@
 """What a task has to say, and what it gets for saying nothing: next-token prediction."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
 
 from smallforge.config.request import Flat
 from smallforge.config.settings import Settings
-from smallforge.data.batches import Examples
+from smallforge.data.batches import Batch, Examples
 from smallforge.data.order import Keys
+from smallforge.data.own_rows import RowShape
 from smallforge.data.sequences import Sequences
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
@@ -35,6 +37,18 @@ class Validation(NamedTuple):
     machine: Machine
 
 
+class Start(NamedTuple):
+    """A run that is about to take steps, for the first time or again."""
+
+    model: LanguageModel
+    settings: Settings
+    folder: RunFolder
+    machine: Machine
+    is_new: bool
+    upcoming: Callable[[], Iterable[Batch]]
+    """This rank's batches of the next few steps, whenever it is called."""
+
+
 class Task(ABC):
     name: ClassVar[str]
     """As a run records it."""
@@ -47,6 +61,10 @@ class Task(ABC):
     pipeline_tag: ClassVar[str] = "text-generation"
     metrics: ClassVar[tuple[str, ...]] = ()
     """What `evaluation.metric` may name, besides the loss."""
+    rows: ClassVar[RowShape | None] = None
+    """A shape of rows that is its own. Data of that shape has its `name` as its kind."""
+    unit: ClassVar[str] = "tokens"
+    """What its examples count as targets, and its loss is a mean over."""
 
     def claims(self, settings: Settings, corpus: Corpus) -> bool:
         """Whether this is the task that the user means."""
@@ -66,6 +84,9 @@ class Task(ABC):
     def seq_len(self, context: int | None, longest: int | None, fixed: bool) -> int | None:
         """For a model that is made for `context` positions, and can read `longest`."""
         return context or (longest and min(longest, 256))
+
+    def start(self, run: Start) -> None:  # noqa: B027
+        """For what the objective has to know of the run, or keep in its folder."""
 
     def objective(
         self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings

@@ -153,6 +153,8 @@ class Log(Callback):
             "samples_per_second": sums["rows"] / sums["seconds"],
             "train_seconds": state.train_seconds,
         } | loop.row
+        if loop.task.unit != "tokens":
+            loop.row |= {"perplexity": None, "bpb": None}
         self._write(loop)
 
     def _write(self, loop: Loop) -> None:
@@ -177,7 +179,8 @@ class Progress(Callback):
         left = (awake() - self.began[0]) * max(1 - share, 0) / (share - self.began[1])
         summary = f"step {row['step']}  loss {row['loss']:.3f}"
         self.update(
-            share, f"{summary}  {row['tokens_per_second']:,.0f} tokens/s  {duration(left)} left"
+            share,
+            f"{summary}  {row['tokens_per_second']:,.0f} {loop.task.unit}/s  {duration(left)} left",
         )
         self._show_scores(summary, row)
 

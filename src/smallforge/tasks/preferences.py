@@ -1,0 +1,367 @@
+"""Preferences: direct preference optimisation (Rafailov et al., 2023) on pairs of answers."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, takewhile
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from smallforge.config.request import Flat, under
+from smallforge.config.settings import Settings
+from smallforge.data.batches import IGNORE, Batch, Examples
+from smallforge.data.cells import BadRow
+from smallforge.data.messages import Conversation, Fields, Message, is_learnt
+from smallforge.data.order import Keys
+from smallforge.data.own_rows import Group, LeftOut, Reader, RowShape
+from smallforge.data.sequences import Sequences
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.data.vocabulary import Vocabulary
+from smallforge.evaluation.loss import evaluating
+from smallforge.evaluation.minimal_pairs import first_wins
+from smallforge.evaluation.scoring import log_probabilities, read_batch
+from smallforge.evaluation.tallies import Measured, Tally
+from smallforge.layers.cache import Cache
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.specs import TRANSFORMERS
+from smallforge.runs.checkpoints import save_weights
+from smallforge.runs.folder import RunFolder
+from smallforge.runs.log import Row
+from smallforge.runs.tensors import read_tensors, weights_of
+from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
+from smallforge.tasks.chat import Chat
+from smallforge.tasks.next_token import NextTokenLoss
+from smallforge.tasks.task import Start, Validation, refuse_empty
+
+_ANSWERS = ("chosen", "rejected")
+_PROMPTS = ("prompt", "instruction", "question", "conversations", "messages", "input")
+_SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+_MOST_PADDING = 0.15
+
+
+def read_pair(fields: Fields, reader: Reader, place: str) -> Group:
+    chosen, rejected = (_answer(fields, reader, name) for name in _ANSWERS)
+    if not fields.is_wanted():
+        raise LeftOut("whose label or weight says not to learn them")
+    if chosen == rejected or not (any(map(is_learnt, chosen)) and any(map(is_learnt, rejected))):
+        raise LeftOut("whose two answers are the same, or of which one is empty")
+    shared = _alike(chosen[:-1], rejected[:-1])
+    if "user" in (chosen[shared]["role"], rejected[shared]["role"]):
+        raise BadRow("chosen and rejected should answer one prompt, and their prompts differ.")
+    if any(message["role"] == "user" for message in chosen[:shared]):
+        asked = []  # the answers repeat their prompt
+        for name in _PROMPTS:
+            fields.take(name)
+    elif column := next((name for name in _PROMPTS if name in fields.left), None):
+        asked = reader.asked(fields, column)
+    elif set(_PROMPTS) & set(fields.names):
+        raise LeftOut("whose prompt is empty")
+    else:
+        asked, chosen, rejected = _by_beginning(chosen, rejected)
+    context = [
+        m | {"weight": 0} if m["role"] == "assistant" else m for m in asked + chosen[:shared]
+    ]
+    context, tools = reader.framed(context, fields)
+    both = [Conversation(context + each[shared:], tools, place) for each in (chosen, rejected)]
+    if not all(any(map(is_learnt, each.messages)) for each in both):
+        raise LeftOut("whose two answers are the same, or of which one is empty")
+    return Group(Preferences.name, both, json.dumps(context))
+
+
+def _answer(fields: Fields, reader: Reader, name: str) -> list[Message]:
+    if turns := reader.turns(fields.left.get(name)):
+        fields.take(name)
+        return turns
+    text = fields.text(name)
+    before, *parts = _SPEAKER.split(text)
+    if before.strip() or parts[:1] != ["Human"]:
+        return [{"role": "assistant", "content": text}]
+    roles = ("user" if who == "Human" else "assistant" for who in parts[::2])
+    return [{"role": role, "content": said} for role, said in zip(roles, parts[1::2], strict=True)]
+
+
+def _alike(first: Iterable[Any], second: Iterable[Any]) -> int:
+    return len(list(takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False))))
+
+
+def _by_beginning(chosen: list[Message], rejected: list[Message]) -> list[list[Message]]:
+    """Of two texts without a prompt, it is the whole words that they begin with."""
+    texts = [each[0].get("content", "") for each in (chosen, rejected)]
+    cut = re.match(r"(?s).*\s", texts[0][: _alike(*texts)])
+    if len(chosen) > 1 or len(rejected) > 1 or not (cut and cut[0].strip()):
+        raise BadRow("chosen and rejected need a prompt column, or a beginning that they share.")
+    answers = ([{"role": "assistant", "content": text[cut.end() :]}] for text in texts)
+    return [[{"role": "user", "content": cut[0].rstrip()}], *answers]
+
+
+class Pairs(Sequences):
+    """A key is a pair, and a batch has each chosen row followed by its rejected one."""
+
+    def __init__(self, rows: Sequences) -> None:
+        vars(self).update(vars(rows))
+        self.rows, numbers = copy.copy(rows), rows.row_numbers
+        self.firsts = np.flatnonzero((numbers[:-1] % 2 == 0) & (np.diff(numbers) == 1))
+        both = self.firsts[:, None] + [0, 1]
+        self.dropped = (len(rows) + rows.dropped) // 2 - len(both)
+        self.starts, self.sources = rows.starts[self.firsts], rows.sources[self.firsts]
+        self.row_numbers, self.is_cut = numbers[self.firsts] // 2, rows.is_cut[both].any(axis=1)
+        self._rank = self.lengths = rows.lengths[both].sum(axis=1)
+        self.tokens = int(self.lengths.sum())
+
+    def collate(self, keys: Keys) -> Batch:
+        return self.rows.collate(np.add.outer(self.firsts[keys], np.arange(2)).ravel())
+
+    def count_targets(self, keys: Keys) -> int:
+        return len(keys)
+
+    def refine(self, keys: Keys) -> list[Keys]:
+        return [keys]  # the objective groups the single rows by length
+
+
+def _ends(targets: Tensor) -> list[int]:
+    """How much of each row has to be read."""
+    ends: list[int] = ((targets != IGNORE) * torch.arange(1, targets.shape[1] + 1)).amax(1).tolist()
+    return ends
+
+
+def _pairs_in(batch: Batch) -> list[Batch]:
+    """Each without the padding that others brought, so that its scores are its own to the bit."""
+    inputs, targets = batch.inputs.cpu(), batch.targets.cpu()
+    ends = np.reshape(_ends(targets), (-1, 2)).max(axis=1)
+    spans = ((slice(2 * at, 2 * at + 2), slice(end)) for at, end in enumerate(ends) if end)
+    return [Batch(inputs[span], targets[span]) for span in spans]
+
+
+def _key(pair: Batch) -> int:
+    rows = zip(pair.inputs.numpy(), pair.targets.numpy(), _ends(pair.targets), strict=True)
+    return xxhash.xxh3_128_intdigest(
+        b"".join(a[:n].tobytes() + b[:n].tobytes() for a, b, n in rows)
+    )
+
+
+@torch.no_grad()
+def _likelihoods(model: LanguageModel, pair: Batch, vocab_size: int) -> list[float]:
+    """The log-probability of each of the two answers."""
+    device, totals = next(model.parameters()).device, []
+    for row, end in enumerate(_ends(pair.targets)):
+        alone = Batch.of(*(part[row : row + 1, :end].numpy() for part in pair[:2]))
+        chunks = log_probabilities(model, read_batch(model, alone.to(device)), vocab_size)
+        totals.append(sum(log_p.gather(1, right[:, None]).sum() for log_p, right in chunks))
+    return list(map(float, totals))
+
+
+class Reference:
+    """The base's log-probabilities. A pair is scored when it is first needed, by the model itself
+    with the base's weights put back for a moment."""
+
+    def __init__(
+        self,
+        adapted: bool,
+        file: Path | None = None,
+        upcoming: Callable[[], Iterable[Batch]] = tuple,
+    ) -> None:
+        """Without adapters or a `file` of the base's weights, the model is still the base."""
+        self.adapted, self.file, self.upcoming = adapted, file, upcoming
+        self.known: dict[int, list[float]] = {}
+
+    @classmethod
+    def of(cls, model: LanguageModel, settings: Settings) -> "Reference":
+        found: Reference = vars(model).setdefault("reference", cls(settings.lora.enabled))
+        return found
+
+    def scores(
+        self, model: LanguageModel, pairs: list[Batch], vocab_size: int
+    ) -> list[list[float]]:
+        keys = list(map(_key, pairs))
+        if not all(key in self.known for key in keys):
+            # Reading the weights back is worth it only for several steps at once.
+            ahead = self.upcoming() if model.training and not self.adapted else ()
+            with self._as_base(model):
+                for pair in chain(pairs, *map(_pairs_in, ahead)):
+                    if (key := _key(pair)) not in self.known:
+                        self.known[key] = _likelihoods(model, pair, vocab_size)
+        return [self.known[key] for key in keys]
+
+    @contextmanager
+    def _as_base(self, model: LanguageModel) -> Iterator[None]:
+        own, mode = weights_of(model.core), model.head.training
+        if self.adapted:
+            base = {name: torch.zeros_like(t) for name, t in own.items() if t.requires_grad}
+        else:
+            base = read_tensors(self.file)[0] if self.file else {}
+        tuned = {name: own[name].data for name in base}
+
+        def put(weights: dict[str, Tensor]) -> None:
+            for name, tensor in weights.items():
+                own[name].data = tensor.to(own[name].device)
+            torch.clear_autocast_cache()
+
+        try:
+            put(base)
+            with evaluating(model, Machine(next(model.parameters()).device)):
+                model.head.train(mode)  # a head may predict in another way outside training
+                yield
+        finally:
+            put(tuned)
+
+
+def _margins(tuned: Tensor, base: Tensor) -> Tensor:
+    """By how much more the chosen answer has gained on the base than the rejected one."""
+    gains = tuned - base
+    return gains[:, 0] - gains[:, 1]
+
+
+class PreferenceLoss(NextTokenLoss):
+    def __init__(self, model: LanguageModel, vocab_size: int, settings: Settings) -> None:
+        super().__init__(model, vocab_size, smoothing=0.0)
+        self.settings = settings
+
+    def forward(
+        self, batch: Batch, cache: Cache | None, detailed: bool
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        if not (pairs := _pairs_in(batch)):  # a rank without rows still exchanges gradients
+            zero = super().forward(batch, None, False)[0]
+            return zero, dict.fromkeys(("loss", "preference_accuracy"), zero.detach()), {}
+        reference = Reference.of(self.model, self.settings)
+        base = torch.tensor(reference.scores(self.model, pairs, self.vocab_size))
+        tuned, aux_loss = self._rows(batch)
+        margins = self.settings.training.beta * _margins(tuned.view(-1, 2), base.to(tuned.device))
+        doubt = self.settings.training.label_smoothing
+        losses = -F.logsigmoid(margins)
+        total = torch.lerp(losses, -F.logsigmoid(-margins), doubt).sum() + aux_loss
+        wins = (margins.detach().sign() + 1).sum() / 2
+        return total, {"loss": losses.detach().sum(), "preference_accuracy": wins}, {}
+
+    def _rows(self, batch: Batch) -> tuple[Tensor, Tensor | float]:
+        """Each answer's log-probability, and the model's own loss. Rows go in groups by length."""
+        ends, found = _ends(batch.targets.cpu()), {}
+        aux_loss: Tensor | float = 0.0
+        for rows in _of_like_length(ends):
+            inputs, targets = (
+                part[rows, : ends[rows[0]]] for part in (batch.inputs, batch.targets)
+            )
+            features = self.model.features(inputs, None, scored := targets != IGNORE)
+            for at, row in enumerate(rows):
+                found[row] = -self._nats(features.states[at][scored[at]], targets[at][scored[at]])
+            if features.aux_loss is not None:
+                aux_loss = aux_loss + features.aux_loss * len(rows) / 2
+        return torch.stack([found[row] for row in range(len(ends))]), aux_loss
+
+    def _nats(self, states: Tensor, targets: Tensor) -> Tensor:
+        head = self._large_head()
+        if head is None or not head.weight.requires_grad:
+            return self._cross_entropy(states, targets)[0]
+        # That would keep a gradient of the whole head for each row, so the logits are made twice.
+        nats: Tensor = checkpoint(
+            lambda x: F.cross_entropy(head(x).float(), targets, reduction="sum"),
+            states,
+            use_reentrant=False,
+        )
+        return nats
+
+
+def _of_like_length(lengths: list[int]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        sizes = [lengths[each] for each in (*(groups[-1] if groups else ()), row)]
+        if groups and sum(sizes) >= (1 - _MOST_PADDING) * sizes[0] * len(sizes):
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
+
+
+class Preferences(Chat):
+    name, unit = "preferences", "pairs"
+    length: ClassVar[Flat] = {"training.epochs": 1.0}
+    metrics = ("preference_accuracy",)
+    rows = RowShape(_ANSWERS, read_pair)
+
+    def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+        rows = super().examples(corpus, side, settings)
+        assert isinstance(rows, Sequences)
+        return refuse_empty(Pairs(rows), corpus.side(side).name, side)
+
+    def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        if not from_base or settings.base.partial or settings.base.reset_embeddings:
+            raise InputError(
+                "Rows of chosen and rejected adjust a model that already answers. Give them to "
+                "finetune with a whole base, or learn the chosen answers alone with "
+                "--prompt-column and --response-column."
+            )
+        gentle = settings.model.name == TRANSFORMERS and not settings.lora.enabled
+        optimizer = under("optimizer", name="adamw", lr=5e-6 if gentle else 1e-4)
+        return super().defaults(settings, from_base) | optimizer
+
+    def start(self, run: Start) -> None:
+        adapted, file = run.settings.lora.enabled, run.folder.base
+        if not adapted and run.is_new and run.machine.rank == 0:
+            save_weights(file, weights_of(run.model.core))
+        run.machine.gather(None)
+        vars(run.model)["reference"] = Reference(adapted, file, run.upcoming)
+
+    def objective(
+        self, model: LanguageModel, vocabulary: Vocabulary, settings: Settings
+    ) -> nn.Module:
+        return PreferenceLoss(model, vocabulary.size, settings)
+
+    def scores(self, val: Validation) -> Row:
+        chosen = val.settings.evaluation
+        batches = val.examples.evaluation_batches(1, chosen.max_tokens, chosen.part)
+        own = batches[val.machine.rank :: val.machine.ranks]
+        found = _figures(
+            val, own, Reference.of(val.model, val.settings), val.settings.training.beta
+        )
+        shares = val.machine.gather(found)
+        means = {name: np.concatenate([s[name] for s in shares]).mean() for name in found}
+        return {f"val_{name}": float(mean) for name, mean in means.items()} | {"val_bpb": None}
+
+    def measure(
+        self, val: Validation, batches: list[Keys], folder: RunFolder | None, *, by_row: bool
+    ) -> Measured:
+        """Only a run of this task has a base to be measured from."""
+        reference, beta = None, 0.0
+        if folder and folder.read_record().kind == self.name:
+            adapted = any("lora_" in name for name, _ in val.model.named_parameters())
+            if adapted or folder.base.is_file():
+                reference, beta = (
+                    Reference(adapted, folder.base),
+                    folder.read_settings().training.beta,
+                )
+        found = _figures(val, batches, reference, beta)
+        names = [val.examples.row_name(key) for keys in batches for key in keys]
+        tallies = {name: Tally.mean_of(values, names) for name, values in found.items()}
+        return Measured({"pairs": len(names)}).add(tallies)
+
+
+def _figures(
+    val: Validation, batches: list[Keys], reference: Reference | None, beta: float
+) -> dict[str, Any]:
+    """For each pair. A tie counts half."""
+    model, size, sizes = val.model, val.vocabulary.size, val.vocabulary.output.token_bytes
+    pairs = [pair for keys in batches for pair in _pairs_in(val.examples.collate(keys))]
+    answers = [row[row != IGNORE].numpy() for pair in pairs for row in pair.targets]
+    with evaluating(model, val.machine), val.machine.autocast():
+        tuned = torch.tensor([_likelihoods(model, pair, size) for pair in pairs]).view(-1, 2)
+        known = reference.scores(model, pairs, size) if reference else None
+    found = {}
+    if known is not None:
+        base = torch.tensor(known).view(-1, 2)
+        found["preference_accuracy"] = first_wins((tuned - base).flatten().numpy())
+        found["loss"] = -F.logsigmoid(beta * _margins(tuned, base)).numpy()
+    assert sizes is not None
+    return found | {
+        "likelier_answer_accuracy": first_wins(tuned.flatten().numpy() / list(map(len, answers))),
+        "longer_answer_accuracy": first_wins(np.array([sizes[ids].sum() for ids in answers])),
+    }
