@@ -54,6 +54,19 @@ TEMPLATES = {
         "{% else %}{{ m.content | tojson if m.role == 'tool' else m.content }}<|close|>{% endif %}"
         "{{ '\n' }}{% endfor %}" + OPENING
     ),
+    "answers within its call's turn": (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "{% set inside = not loop.first and loop.previtem.role == 'tool' %}"
+        "{% if m.role == 'tool' %}{{ loop.previtem.tool_calls[0].function.name }}: {{ m.content }}"
+        "<|user|>{% elif m.role != 'assistant' %}<|open|>{{ m.content }}<|close|>{% else %}"
+        "{{ '<|assistant|>' if not inside }}{% generation %}"
+        "{{ m.reasoning_content }}{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ call.function.name }}<|system|>"
+        "{{ call.function.arguments }}<|system|>{% endfor %}"
+        "{{ '<|call|>' if m.tool_calls else '<|close|>' }}{% endgeneration %}"
+        "{% endif %}{% endfor %}"
+        "{{ '<|assistant|>' if add_generation_prompt and messages[-1].role != 'tool' }}"
+    ),
     "ours": TEMPLATE,
 }
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
@@ -138,7 +151,7 @@ def conversations(draw, rich):
 @pytest.mark.parametrize("name", TEMPLATES)
 @given(st.data())
 def test_ids_and_answers_are_those_of_transformers(name, kind, data):
-    row = data.draw(conversations(rich=name in ("thinks and calls", "ours")))
+    row = data.draw(conversations(rich="tool_calls" in TEMPLATES[name]))
     chat, reference = format_for(TEMPLATES[name], kind), reference_for(TEMPLATES[name], kind)
     expected = reference.apply_chat_template(
         row.messages, tools=row.tools, return_assistant_tokens_mask=name != "ours"

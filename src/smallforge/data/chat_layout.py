@@ -60,8 +60,22 @@ class Unusable(Refusal):
     """No conversation would fare better."""
 
 
-_Given = tuple[list[Message], Any]
-"""Messages and tools."""
+class _Given(NamedTuple):
+    messages: list[Message]
+    tools: Any
+
+
+class _Rendering(NamedTuple):
+    text: str
+    tagged: _Given
+    plain: _Given | None
+    """Only where the tags change what the template writes."""
+
+
+class _Mark(NamedTuple):
+    place: int
+    tag: int | None
+    message: int
 
 
 class _Part(NamedTuple):
@@ -78,6 +92,8 @@ class Layouts:
     def __init__(self, template: Template, render: Callable[..., str]) -> None:
         self.template, self._render = template, render
         self._markers = re.compile(any_of(template.markers))
+        self._next_marker = re.compile(rf"\s*(?:{any_of(template.markers)})")
+        self._units = re.compile(rf"{any_of(template.markers)}|</?\w+>")
         self._by_id = {index: marker for marker, index in template.markers.items()}
         self._typed = re.compile(rf"{template.secret}0(\d{{8}})")
         self._tags = re.compile(rf"{template.secret}1(\d{{8}})")
@@ -117,36 +133,48 @@ class Layouts:
         given = [self._for_template(message) for message in conversation.messages]
         messages, text = self._accepted(given, tools, opening)
         parts: list[_Part] = []
-        tagged = [self._tagged(message, index, parts) for index, message in enumerate(messages)]
-        tagged_tools = tools and [self._named(tool, _Part(-1, "tools"), parts) for tool in tools]
-        tagged_text = self._text(tagged, tagged_tools, opening)
+        tagged = _Given(
+            [self._tagged(message, index, parts) for index, message in enumerate(messages)],
+            tools and [self._named(tool, _Part(-1, "tools"), parts) for tool in tools],
+        )
+        tagged_text = self._text(*tagged, opening)
         places = self._places(tagged_text, text)
-        plain = None if self._tags.sub("", tagged_text) == text else (messages, tools)
         lost = _check_nothing_is_dropped(conversation.messages, parts, places, opening)
-        stretches, at = [], 0
-        found = sorted((place, tag) for tag, place in places.items() if tag < len(parts))
-        own: dict[int, list[int]] = {}
-        for rank, (_, tag) in enumerate(found):
-            own.setdefault(parts[tag].message, []).append(rank)
-        for index, message in enumerate(() if opening else conversation.messages):
-            if message["role"] != "assistant" or index not in own:
-                continue
-            first, last = own[index][0], own[index][-1]
-            before, neighbour = found[first - 1] if first else (0, None)
-            prompt = self._prompt_after(neighbour, index, (tagged, tagged_tools), plain)
-            start = max(self._start(text, before, found[first][0], prompt, messages[index]), at)
-            limit = found[last + 1][0] if last + 1 < len(found) else len(text)
-            end = self._end(text, found[last][0], limit, message)
-            answer = text[start : end or found[last][0]]
-            if end is None and index == len(messages) - 1:  # the next turn would have ended it
-                answer += self.template.end or self.template.tokens.get("eos_token", "")
-            use = LEARNT if is_learnt(message) else BARRED
-            stretches += [(text[at:start], CONTEXT), (answer, use)]
-            at = end or found[last][0]
-        stretches.append((text[at:], CONTEXT))
+        stretches = [(text, CONTEXT)]
+        if not opening:
+            plain = None if self._tags.sub("", tagged_text) == text else _Given(messages, tools)
+            marks = sorted(
+                _Mark(place, tag, parts[tag].message)
+                for tag, place in places.items()
+                if tag < len(parts)
+            )
+            stretches = self._stretches(conversation, _Rendering(text, tagged, plain), marks)
         if aliased := self.template.secret in text:
             stretches = [(self._aliased(stretch), use) for stretch, use in stretches]
         return Layout(stretches, aliased, lost)
+
+    def _stretches(
+        self, conversation: Conversation, whole: _Rendering, marks: list[_Mark]
+    ) -> list[tuple[str, int]]:
+        text, stretches, at = whole.text, [], 0
+        marks = [_Mark(0, None, -1), *marks, _Mark(len(text), None, -1)]
+        ranks: dict[int, list[int]] = {}
+        for rank, mark in enumerate(marks):
+            ranks.setdefault(mark.message, []).append(rank)
+        for index, message in enumerate(conversation.messages):
+            if message["role"] != "assistant" or index not in ranks:
+                continue
+            first, last = ranks[index][0], ranks[index][-1]
+            start = max(self._start(whole, marks[first - 1], marks[first], message), at)
+            end = self._end(whole, marks[last], marks[last + 1].place, message)
+            answer = text[start : end or marks[last].place]
+            if end is None and index == len(conversation.messages) - 1:
+                # The next turn would have ended it.
+                answer += self.template.end or self.template.tokens.get("eos_token", "")
+            use = LEARNT if is_learnt(message) else BARRED
+            stretches += [(text[at:start], CONTEXT), (answer, use)]
+            at = max(end or marks[last].place, start)
+        return [*stretches, (text[at:], CONTEXT)]
 
     def _text(self, messages: list[Message], tools: Any, opening: bool) -> str:
         source = self.template.source_for_tools if tools else self.template.source
@@ -253,9 +281,10 @@ class Layouts:
         return tagged
 
     def _places(self, tagged: str, text: str) -> dict[int, int]:
-        """Where in `text` each tag would stand."""
+        """Where in `text` each tag would first stand."""
         pieces = self._tags.split(tagged)
-        places = dict(zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False))
+        found = zip(map(int, pieces[1::2]), accumulate(map(len, pieces[::2])), strict=False)
+        places = dict(reversed(list(found)))  # a call's name may be repeated in its reply
         if (plain := "".join(pieces[::2])) == text:
             return places
         # The template looked at what it was given, and the tags made a difference.
@@ -269,50 +298,54 @@ class Layouts:
             places[tag] = moved if kind == "equal" else starts[1][other_last]
         return places
 
-    def _prompt_after(
-        self, tag: int | None, index: int, tagged: _Given, plain: _Given | None
-    ) -> str | None:
-        """What follows `tag` in the prompt for the answer at `index`. It is rendered from the
-        last turns alone where that will do, or long conversations would take quadratic time.
-        `plain` is given where the tags change what the template writes."""
-        for turns in (_last_turns, lambda messages, index: messages[:index]):
+    def _agreed(self, whole: _Rendering, mark: _Mark, count: int, opening: bool) -> int | None:
+        """How far past `mark` the text agrees with that of the first `count` messages. These
+        are cut to their last turns where that will do, or time would grow with its square."""
+        for turns in (_last_turns, lambda messages, count: messages[:count]):
             try:
-                prompt = self._text(turns(tagged[0], index), tagged[1], True)
-                pieces = self._tags.split(prompt)
-                if (int(pieces[-2]) if len(pieces) > 1 else None) != tag:
+                part = self._text(turns(whole.tagged.messages, count), whole.tagged.tools, opening)
+                pieces = self._tags.split(part)
+                if (int(pieces[-2]) if len(pieces) > 1 else None) != mark.tag:
                     continue
-                if plain is None or tag is None:
-                    return str(pieces[-1])
-                text = self._text(turns(plain[0], index), plain[1], True)
-                return text[self._places(prompt, text)[tag] :]
+                rest = pieces[-1]
+                if whole.plain and mark.tag is not None:
+                    plain = self._text(
+                        turns(whole.plain.messages, count), whole.plain.tools, opening
+                    )
+                    rest = plain[self._places(part, plain)[mark.tag] :]
             except Refusal:
                 continue
+            pairs = zip(rest, whole.text[mark.place : mark.place + len(rest)], strict=False)
+            return mark.place + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         return None
 
-    def _start(
-        self, text: str, before: int, first_tag: int, prompt: str | None, message: Message
-    ) -> int:
+    def _start(self, whole: _Rendering, before: _Mark, first: _Mark, message: Message) -> int:
         """An answer starts where the prompt that asks for it stops."""
-        pairs = zip(prompt or "", text[before:first_tag], strict=False)
-        start = before + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if prompt is None or not self.template.opens:
+        text, agreed = whole.text, self._agreed(whole, before, first.message, True)
+        start = min(agreed or before.place, first.place)
+        if agreed is None or not self.template.opens:
             said = message.get("reasoning_content") or message.get("content", "")
-            at = text.rfind(said.partition(_THINKING[1])[0].strip(), start, first_tag)
-            if said.strip() and at >= 0 and text[start:at].strip():
+            said = self._disguised(said, _THINKING).partition(_THINKING[1])[0].strip()
+            at = text.rfind(said, start, first.place)
+            if said and at >= 0 and text[start:at].strip():
                 return at
-        for marker in self._markers.finditer(text, before, first_tag):
-            if marker.start() < start < marker.end():
-                return marker.start()
-        return start
+        units = self._units.finditer(text, before.place, first.place)
+        return next((unit.start() for unit in units if unit.start() < start < unit.end()), start)
 
-    def _end(self, text: str, last_tag: int, limit: int, message: Message) -> int | None:
-        """Just after the token that ends the answer. A call may end with a token of its own."""
-        found = self._ends.search(text, last_tag, limit)
-        if not found and message.get("tool_calls"):
-            found = self._markers.search(text, last_tag, limit)
-            if not found:
-                raise Refusal("writes no end token after its tool_calls")
-        return found.end() if found else None
+    def _end(self, whole: _Rendering, last: _Mark, limit: int, message: Message) -> int | None:
+        """Just after the token that ends the answer, which for a call may be a token of its own."""
+        text, end = whole.text, last.place
+        if found := self._ends.search(text, end, limit):
+            return found.end()
+        if message.get("tool_calls"):
+            if (agreed := self._agreed(whole, last, last.message + 1, False)) is None:
+                raise Refusal("does not show where its tool_calls end")
+            written = text[end : min(agreed, limit)].rstrip()
+            end += len(written)
+            if written.endswith(tuple(self.template.markers)):
+                return end
+        found = self._next_marker.match(text, end, limit)
+        return found.end() if found else end if end > last.place else None
 
 
 def _last_turns(messages: list[Message], index: int) -> list[Message]:
