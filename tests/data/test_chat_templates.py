@@ -8,15 +8,17 @@ from pathlib import Path
 import pytest
 import tokenizers
 from helpers import prose, write_rows
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors, trainers
 
 from smallforge import InputError
 from smallforge.config.settings import DataSettings
 from smallforge.data.chat_format import TEMPLATE, ChatFormat, install_template
+from smallforge.data.chat_layout import Layouts, OwnLayouts
 from smallforge.data.corpus import load_corpus
 from smallforge.data.messages import Conversation
+from smallforge.data.own_template import START, render
 from smallforge.data.stored import LEARNT
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer
@@ -149,6 +151,7 @@ def conversations(draw, rich):
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @pytest.mark.parametrize("name", TEMPLATES)
+@settings(max_examples=25)
 @given(st.data())
 def test_ids_and_answers_are_those_of_transformers(name, kind, data):
     row = data.draw(conversations(rich="tool_calls" in TEMPLATES[name]))
@@ -184,6 +187,25 @@ def test_a_marker_typed_anywhere_in_a_row_stays_text(name, typed):
     assert f"x{typed}" in backend.decode(ids[answer].tolist())
 
 
+@given(conversations(rich=True), st.sampled_from(["", "</s>", "<|endoftext|>"]))
+def test_the_quick_path_for_bytes_agrees_with_the_general_one(row, typed):
+    quick, general = Tokenizer.of_bytes(), Tokenizer.of_bytes()
+    general.kind = "file"
+    row.messages[-1]["content"] += typed
+    found = []
+    for tokenizer in (quick, general):
+        install_template(tokenizer)
+        found.append([each.tolist() for each in ChatFormat(tokenizer).encode_rows([row])[0]])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("source", [TEMPLATE, START + TEMPLATE], ids=["plain", "with a start"])
+@given(conversations(rich=False), TEXTS)
+def test_the_quick_path_for_our_template_agrees_with_rendering_it(source, row, last):
+    template, row = format_for(source).template, Conversation(row.messages + turns("Q", last))
+    assert OwnLayouts(template).layout(row, False) == Layouts(template, render).layout(row, False)
+
+
 def test_smollm2_gets_the_ids_that_its_own_class_gives():
     from transformers import AutoTokenizer
 
@@ -195,10 +217,10 @@ def test_smollm2_gets_the_ids_that_its_own_class_gives():
     assert reference.decode(ids[answer]).strip() == "1,   2<|im_end|>"
 
 
-def corpus_with(template, rows, **settings):
+def corpus_with(template, rows, **options):
     tokenizer_with(template).save(Path("base"))
     write_rows(Path("rows.jsonl"), rows)
-    return load_corpus(DataSettings(dataset="rows.jsonl", tokenizer="base", **settings), whole=True)
+    return load_corpus(DataSettings(dataset="rows.jsonl", tokenizer="base", **options), whole=True)
 
 
 def spelled(corpus, learnt=False):

@@ -1,5 +1,6 @@
 """Conversations as tokens: the ids that `apply_chat_template` gives, and which are answers."""
 
+import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -12,8 +13,7 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from smallforge.data import own_template
-from smallforge.data.chat_layout import Layout, Layouts, Refusal, Template, Unusable
+from smallforge.data.chat_layout import Layout, OwnLayouts, Refusal, Template, Unusable, any_of
 from smallforge.data.messages import Conversation, Message
 from smallforge.data.own_template import MARKERS, START, TEMPLATE, is_ours
 from smallforge.data.stored import LEARNT
@@ -132,7 +132,7 @@ class ChatFormat:
 
         try:
             if is_ours(template.source) and is_ours(template.source_for_tools):
-                answers = list(map(Layouts(template, own_template.render).answer, requests))
+                answers = list(map(OwnLayouts(template).answer, requests))
             else:
                 answers = confined_map("smallforge.data.base_template:layouts", template, requests)
         except Runaway as error:
@@ -148,10 +148,9 @@ class ChatFormat:
         return answers
 
     def _encode(self, layouts: list[Layout]) -> list[tuple[Ids, Ids]]:
+        if self.tokenizer.kind in ("byte", "char"):
+            return [self._encode_without_merges(layout) for layout in layouts]
         texts = ["".join(text for text, _ in layout.stretches) for layout in layouts]
-        if self.tokenizer.kind == "char" and "unk_token" not in self.tokenizer.config:
-            for text in texts:  # the library would leave out what it cannot spell
-                self.tokenizer.encode_many(self.tokenizer.marker_pattern.split(text)[::2])
         plain = [text for text, layout in zip(texts, layouts, strict=True) if not layout.aliased]
         encodings = iter(self.tokenizer.marker_reader.encode_batch(plain, add_special_tokens=False))
         results: list[tuple[Ids, Ids]] = []
@@ -165,6 +164,27 @@ class ChatFormat:
                 ids = encoding.ids
             results.append((np.array(ids, np.int64), _uses(layout, encoding.offsets)))
         return results
+
+    def _encode_without_merges(self, layout: Layout) -> tuple[Ids, Ids]:
+        """Nothing merges at a join here, so the pieces can take the tokenizer's quick path."""
+        markers, pattern = self._spellings[layout.aliased]
+        ids: list[Any] = []
+        uses: list[int] = []
+        for text, use in layout.stretches:
+            spans = pattern.split(text)
+            pieces: list[Any] = [[markers.get(span)] for span in spans]
+            pieces[::2] = self.tokenizer.encode_many(spans[::2])
+            ids += pieces
+            uses += [use] * len(pieces)
+        lengths = list(map(len, ids))
+        return np.concatenate(ids, dtype=np.int64), np.array(uses, np.uint8).repeat(lengths)
+
+    @cached_property
+    def _spellings(self) -> list[tuple[dict[str, int], re.Pattern[str]]]:
+        """The markers by their own names, and by their aliases."""
+        own = self.template.markers
+        aliases = {self.template.alias(marker): index for marker, index in own.items()}
+        return [(names, re.compile(f"({any_of(names)})")) for names in (own, aliases)]
 
     @cached_property
     def _alias_reader(self) -> tuple[tokenizers.Tokenizer, dict[Any, int]]:

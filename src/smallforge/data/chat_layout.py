@@ -8,7 +8,7 @@ where the parts went, and which are missing. The text itself comes from the firs
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from difflib import SequenceMatcher
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateSyntaxError
 from jinja2.exceptions import SecurityError
 
+from smallforge.data import own_template
 from smallforge.data.messages import Conversation, Message, is_learnt
 from smallforge.data.stored import BARRED, CONTEXT, LEARNT
 
@@ -64,12 +65,17 @@ class _Given(NamedTuple):
     messages: list[Message]
     tools: Any
 
+    def only(self, turns: Iterable[int]) -> "_Given":
+        return _Given([self.messages[index] for index in turns], self.tools)
+
 
 class _Rendering(NamedTuple):
     text: str
     tagged: _Given
     plain: _Given | None
     """Only where the tags change what the template writes."""
+    questions: list[int]
+    """Which messages are the user's."""
 
 
 class _Mark(NamedTuple):
@@ -148,7 +154,9 @@ class Layouts:
                 for tag, place in places.items()
                 if tag < len(parts)
             )
-            stretches = self._stretches(conversation, _Rendering(text, tagged, plain), marks)
+            questions = [n for n, message in enumerate(messages) if message["role"] == "user"]
+            whole = _Rendering(text, tagged, plain, questions)
+            stretches = self._stretches(conversation, whole, marks)
         if aliased := self.template.secret in text:
             stretches = [(self._aliased(stretch), use) for stretch, use in stretches]
         return Layout(stretches, aliased, lost)
@@ -301,17 +309,15 @@ class Layouts:
     def _agreed(self, whole: _Rendering, mark: _Mark, count: int, opening: bool) -> int | None:
         """How far past `mark` the text agrees with that of the first `count` messages. These
         are cut to their last turns where that will do, or time would grow with its square."""
-        for turns in (_last_turns, lambda messages, count: messages[:count]):
+        for turns in (_last_turns(whole, count), range(count)):
             try:
-                part = self._text(turns(whole.tagged.messages, count), whole.tagged.tools, opening)
+                part = self._text(*whole.tagged.only(turns), opening)
                 pieces = self._tags.split(part)
                 if (int(pieces[-2]) if len(pieces) > 1 else None) != mark.tag:
                     continue
                 rest = pieces[-1]
                 if whole.plain and mark.tag is not None:
-                    plain = self._text(
-                        turns(whole.plain.messages, count), whole.plain.tools, opening
-                    )
+                    plain = self._text(*whole.plain.only(turns), opening)
                     rest = plain[self._places(part, plain)[mark.tag] :]
             except Refusal:
                 continue
@@ -348,17 +354,42 @@ class Layouts:
         return found.end() if found else end if end > last.place else None
 
 
-def _last_turns(messages: list[Message], index: int) -> list[Message]:
-    """The system message, the last question, and the last answer to that with what followed."""
-    if index < 4:
-        return messages[:index]
-    asked = answered = index - 1
-    while answered > 0 and messages[answered]["role"] == "tool":
-        asked = answered = answered - 1
-    while asked > 0 and messages[asked]["role"] != "user":
-        asked -= 1
-    system = messages[:1] if asked > 0 and messages[0]["role"] == "system" else []
-    return [*system, messages[asked], *messages[max(answered, asked + 1) : index]]
+class OwnLayouts(Layouts):
+    """What our template makes of plain messages is known, so most rows need no rendering."""
+
+    def __init__(self, template: Template) -> None:
+        super().__init__(template, own_template.render)
+        starts = template.source.startswith(own_template.START)
+        self._opening = template.tokens["bos_token"] if starts else ""
+
+    def layout(self, conversation: Conversation, opening: bool) -> Layout:
+        messages, end = conversation.messages, self.template.tokens.get("eos_token")
+        plain = own_template.is_plain(conversation) and end and not opening
+        if not plain or any(self._markers.search(message["content"]) for message in messages):
+            return super().layout(conversation, opening)
+        stretches, context = [], self._opening
+        for message in messages:
+            context += f"<|{message['role']}|>\n"
+            if message["role"] == "assistant":
+                use = LEARNT if is_learnt(message) else BARRED
+                stretches += [(context, CONTEXT), (f"{message['content']}{end}", use)]
+                context = "\n"
+            else:
+                context += f"{message['content']}\n"
+        return Layout([*stretches, (context, CONTEXT)], False)
+
+
+def _last_turns(whole: _Rendering, count: int) -> list[int]:
+    """Of the first `count` messages: the system message, the last question, and the last answer
+    to that with the replies to its calls."""
+    messages, earlier = whole.tagged.messages, bisect_left(whole.questions, count)
+    if count < 4 or not earlier:
+        return list(range(count))
+    asked, answered = whole.questions[earlier - 1], count - 1
+    while messages[answered]["role"] == "tool":
+        answered -= 1
+    system = [0] if messages[0]["role"] == "system" else []
+    return [*system, asked, *range(max(answered, asked + 1), count)]
 
 
 def _with_arguments_as_json(message: Message) -> Message:

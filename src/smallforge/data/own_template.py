@@ -50,10 +50,18 @@ def render(source: str, **variables: Any) -> str:
     return str(_compiled(source).render(**variables))
 
 
+def is_plain(conversation: Conversation) -> bool:
+    """Whether it has no tools, calls, reasoning or weights."""
+    return not conversation.tools and all(
+        len(message) == 2 and "content" in message and message["role"] != "tool"
+        for message in conversation.messages
+    )
+
+
 def texts_of(conversation: Conversation) -> list[str]:
     """What will stand between the markers, for a tokenizer to learn from."""
     messages, tools = conversation.messages, conversation.tools
-    if not tools and all(message.keys() == {"role", "content"} for message in messages):
+    if is_plain(conversation):
         return [f"{message['content']}\n" for message in messages]
     text = render(TEMPLATE, messages=messages, tools=tools)
     return re.split("|".join(map(re.escape, MARKERS)), text)
