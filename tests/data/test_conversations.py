@@ -159,7 +159,8 @@ def test_what_is_passed_over_is_counted_and_listed_once(capsys):
     )
     assert marked(corpus) == ["<|user|>\nQ\n<|assistant|>\n </s>\n" + EXCHANGE]
     assert capsys.readouterr().err.splitlines() == [
-        "warning: Left out 6 rows of rows.jsonl whose label or weight says not to learn them.",
+        "warning: Left out 6 rows of rows.jsonl whose label or weight says not to learn them. "
+        "If a label means something else, pass --ignore-fields label.",
         "warning: 1 answers of rows.jsonl are empty, and are only context.",
         "warning: These fields of rows.jsonl are not used: id, sent.",
         "warning: Left out 1 empty rows or files of rows.jsonl.",
@@ -171,6 +172,7 @@ def test_what_is_passed_over_is_counted_and_listed_once(capsys):
     [
         ("weight", {"messages": [Q, answer("A", weight=0.5)]}),
         ("label", {"messages": [Q, A], "label": 3}),
+        ("label", {"messages": [Q, A], "label": "No"}),
         ("images", {"messages": [Q, A], "images": ["a.png"]}),
         ("loss_scale", {"messages": [Q, answer("A", loss_scale=2)]}),
         ("history", {"instruction": "Q", "output": "A", "history": "long ago"}),

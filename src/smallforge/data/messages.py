@@ -26,7 +26,7 @@ _SWITCHES = ("weight", "train", "training", "loss")
 _LABELS = ("label", "kto_tag")
 _VERDICTS = {
     **dict.fromkeys(("true", "good", "desirable", "correct", "chosen"), True),
-    **dict.fromkeys(("false", "bad", "undesirable", "incorrect", "rejected"), False),
+    **dict.fromkeys(("false", "bad", "undesirable", "incorrect", "wrong", "rejected"), False),
 }
 _UNSUPPORTED = (
     *("image", "images", "audio", "audios", "video", "videos", "documents"),
@@ -94,13 +94,13 @@ class Fields:
 
 def _verdict(name: str, value: Any) -> bool | None:
     """None for a label that names a topic or a class."""
-    if (word := column_name(value)) in _VERDICTS:
+    if (word := column_name(value).rstrip(".")) in _VERDICTS:
         return _VERDICTS[word]
     try:
         if (number := float(word)) in (0, 1):
             return number == 1
     except ValueError:
-        if name in _LABELS:
+        if name in _LABELS and word not in ("yes", "no", "y", "n", "t", "f"):  # these could be both
             return None
     raise bad_field(name, f"is {word[:40]}, and can only be 0 or false (not learnt), 1 or true")
 

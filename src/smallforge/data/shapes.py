@@ -88,7 +88,8 @@ class Shapes:
     def notes(self, name: str) -> list[str]:
         """What was passed over in the rows read so far."""
         sentences = {
-            "marked rows": "Left out {:,} rows of {} whose label or weight says not to learn them.",
+            "marked rows": "Left out {:,} rows of {} whose label or weight says not to learn them. "
+            "If a label means something else, pass --ignore-fields label.",
             "marked": "{:,} answers of {} have weight 0 or lie in a prompt, and are only context.",
             "empty": "{:,} answers of {} are empty, and are only context.",
         }
