@@ -4,6 +4,7 @@ Nothing inside a process can stop `'x' * 10**12` or a loop in C, but the system 
 """
 
 import atexit
+import faulthandler
 import os
 import pickle
 import pkgutil
@@ -47,7 +48,7 @@ def confined_map(factory: str, shared: Any, items: Sequence[Any]) -> list[Any]:
                 if isinstance(results[-1], MemoryError):
                     raise Runaway(len(results) - 1)
         except (EOFError, OSError, pickle.UnpicklingError):
-            if sys.platform != "win32" and worker.wait() == -signal.SIGPROF:
+            if sys.platform == "win32" or worker.wait() == -signal.SIGPROF:
                 raise Runaway(len(results)) from None
             raise SmallforgeError(
                 f"The process that runs {factory} ended with status {worker.wait()}."
@@ -93,6 +94,10 @@ def _limit_time(seconds: float) -> None:
     """The signal has no handler, so it ends the process whatever that is doing. 0 lifts it."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, seconds)
+    elif seconds:  # Windows has only the clock on the wall, so it gets longer
+        faulthandler.dump_traceback_later(5 * seconds, exit=True)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _serve() -> None:
