@@ -20,6 +20,8 @@ VARIANTS = [
     *((name, {}) for name in ARCHITECTURES),
     *((name, {"ngram_order": 4, "ngram_rows": 64}) for name in ARCHITECTURES),
     *((name, {switch: 0}) for name, switches in SWITCHES.items() for switch in switches),
+    *((name, {"recall": 16}) for name in ("cozet", "ripple", "tmt", "lumia")),
+    ("gpt", {"recall": 32, "context": 8}),
     ("tmt", {"layers": 4, "exit_threshold": 0.3}),
     ("ripple", {"learned_positions": True}),
     ("cozet", {"heads": 4, "kv_heads": 2, "tie_embeddings": True}),

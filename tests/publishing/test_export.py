@@ -43,6 +43,8 @@ def test_every_architecture_loads_without_smallforge(text, chats, trained, trans
     for name in LANGUAGE_MODELS:
         options = TINY | {"max_steps": 30, "set": {"model.ngram_order": 3, "model.ngram_rows": 256}}
         runs[name] = smallforge.train(text, model=name, **options).run_dir
+    counting = {"model.count_order": 4, "model.count_rows": 999, "model.recall": 32}
+    runs["counting"] = smallforge.train(text, **TINY, max_steps=30, set=counting).run_dir
     runs["chat"] = smallforge.finetune(trained, chats, qlora=True, max_steps=3, seq_len=64).run_dir
     for name, run in runs.items():
         smallforge.export(run, name)

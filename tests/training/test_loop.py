@@ -153,7 +153,7 @@ def test_a_time_budget_chooses_records_and_finishes_its_decay():
         "small.txt", tokenizer="char", max_minutes=0.05, eval_every=20, device="cpu"
     )
     run, rates = smallforge.load(result.run_dir), [row["lr"] for row in log_of(result.run_dir)]
-    assert run.settings.model.options["ngram_order"] > 1
+    assert run.settings.model.options["count_order"] > 1
     assert rates[-1] < 0.35 * run.settings.optimizer.lr
     assert result.val_loss < result.best_val_loss + 0.1
 

@@ -57,6 +57,12 @@ def test_synthetic_data_trains_and_resumes(device):
     assert smallforge.resume("run").steps == 2
 
 
+def test_a_counting_head_is_fitted_and_writes(device, text):
+    counting = {"model.count_order": 3, "model.count_rows": 99, "model.recall": 512}
+    run = resumed_and_exported(dataset=text, set=counting | {"training.sampled_tokens": 8})
+    assert run.complete("the", max_new_tokens=3, seed=0).token_ids
+
+
 def test_a_carried_state_resumes(device, text):
     resumed_and_exported(dataset=text, model="cozet", carry_state=True)
 

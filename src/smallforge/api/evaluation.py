@@ -36,6 +36,7 @@ from smallforge.system.files import write_text
 from smallforge.system.machine import Machine
 from smallforge.tasks.registry import examples_of, task_for
 from smallforge.tasks.task import Validation
+from smallforge.tasks.text import recall_of
 
 _COLUMNS = ("text_column", "prompt_column", "response_column")
 _READING = ("source_lang", "target_lang", "token_dtype", "markers", "ignore_fields")
@@ -118,7 +119,8 @@ class Evaluation:
             inherited = {f"data.{name}": getattr(own.data, name) for name in named}
         else:
             inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
-        return validate({"training.seq_len": each.settings.training.seq_len} | inherited | given)
+        length = max(each.settings.training.seq_len, recall_of(each.settings))
+        return validate({"training.seq_len": length} | inherited | given)
 
     @cached_property
     def _minimal_pairs(self) -> list[tuple[str, str]] | None:

@@ -105,6 +105,8 @@ class DataSettings(Section):
     """The language to translate into."""
     tokenizer: str | None = None
     """`char`, `byte`, `bpe`, `bpe:N`, a Hub name or a path. By default `bpe`."""
+    vocabulary_factor: Annotated[int, Field(ge=1, le=16)] = 1
+    """Multiplies the size that `bpe` chooses for running text."""
     target_tokenizer: str | None = None
     """A tokenizer for the target language alone."""
     token_dtype: Literal["uint16", "uint32"] | None = None
@@ -170,6 +172,8 @@ class TrainingSettings(Section):
     """Applies to the training loss only."""
     beta: Positive = 0.1
     """For chosen and rejected answers: the higher, the nearer the model stays to its base."""
+    sampled_tokens: Whole | None = None
+    """Train on running text against a sample of this many tokens of the vocabulary; 0 takes all."""
     patience: Count | None = None
     """Stop after this many evaluations without a new best."""
     max_bad_steps: Count = 10

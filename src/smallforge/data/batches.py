@@ -26,6 +26,8 @@ class Batch(NamedTuple):
     """The flat positions that have a target, unless all do."""
     source: Tensor | None = None
     """What a translator translates."""
+    chances: Tensor | None = None
+    """For a sampled softmax, each token's chance to be drawn."""
 
     def to(self, device: torch.device) -> "Batch":
         def moved(tensor: Any) -> Any:

@@ -20,7 +20,7 @@ from smallforge.data.spool import Side, Spool
 from smallforge.data.stored import LEARNT
 from smallforge.data.token_files import FORMAT, META, dtype_for
 from smallforge.data.tokenizer import SPECIALS, Ids, Tokenizer
-from smallforge.data.tokenizer_specs import learn_tokenizer
+from smallforge.data.tokenizer_specs import learn_tokenizer, suitable_vocabulary
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.system.console import progress
 from smallforge.system.errors import InputError
@@ -52,6 +52,8 @@ def learn_vocabulary(
         # A sentence is short, so a translator gains more from whole words than running text does.
         spools = (spool, *others)
         size = sum(each.bytes for each in spools) * (4 if data.source_lang else 1)
+        if spec.lower() == "bpe" and kind_of(spool, data) == "text":
+            spec = f"bpe:{suitable_vocabulary(size * data.vocabulary_factor**2)}"
         return learn_tokenizer(
             spec, lambda: (t for each in spools for t in _texts(each, "train", languages)), size
         )

@@ -1,19 +1,52 @@
 """Running text, cut into windows of equal length."""
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from smallforge.config.settings import TrainingSettings
 from smallforge.data.batches import IGNORE, Batch, Examples
 from smallforge.data.order import Keys, Shuffle
 from smallforge.data.tokenizer import Ids
 
+_MOST_SET_ASIDE = 49_152
+
+
+class Remainder:
+    """A text without a few evenly spread pieces: about 3% of it, and up to 10% of a short one."""
+
+    def __init__(self, whole: Ids, longest_piece: int) -> None:
+        wanted = min(max(len(whole) // 32, min(len(whole) // 10, 4096)), _MOST_SET_ASIDE)
+        self.whole, self.piece = whole, max(min(longest_piece, wanted // 2), 2)
+        self.count = wanted // self.piece
+        self.stride = len(self) // max(self.count, 1)
+
+    def __len__(self) -> int:
+        return len(self.whole) - self.count * self.piece
+
+    def __getitem__(self, positions: NDArray[np.int64] | slice) -> Ids:
+        if isinstance(positions, slice):
+            positions = np.arange(*positions.indices(len(self)))
+        passed = np.minimum((positions + self.stride // 2) // self.stride, self.count)
+        return self.whole[positions + passed * self.piece]
+
+    def _starts(self) -> list[int]:
+        return [
+            (n + 1) * self.stride - self.stride // 2 + n * self.piece for n in range(self.count)
+        ]
+
+    def pieces(self) -> list[Ids]:
+        return [self.whole[at : at + self.piece] for at in self._starts()]
+
 
 class Windows(Examples):
     """A key is where a window starts. Training reads on from the end to the start."""
 
-    def __init__(self, ids: Ids, seq_len: int, *, wrap: bool) -> None:
+    def __init__(self, ids: Ids | Remainder, seq_len: int, *, wrap: bool) -> None:
         self.ids, self.seq_len, self.tokens = ids, seq_len, len(ids) - 1
         self.wrap = wrap
+        self.chances: Tensor | None = None
         self._epoch: tuple[tuple[int, int], Shuffle, int] | None = None
 
     def __len__(self) -> int:
@@ -26,7 +59,12 @@ class Windows(Examples):
         targets = windows[:, 1:]
         if not self.wrap:
             targets = np.where(positions[:, 1:] < len(self.ids), targets, IGNORE)
-        return Batch.of(windows[:, :-1], targets)
+        return Batch.of(windows[:, :-1], targets)._replace(chances=self.chances)
+
+    def set_aside(self) -> list[Tensor]:
+        """The pieces of the text that are in no window."""
+        pieces = self.ids.pieces() if isinstance(self.ids, Remainder) else []
+        return [torch.from_numpy(piece.astype(np.int64)) for piece in pieces]
 
     def step_keys(self, step: int, training: TrainingSettings, micro_batches: int) -> Keys:
         rows = training.batch_size * micro_batches

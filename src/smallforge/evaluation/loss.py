@@ -95,7 +95,9 @@ def _batch_sums(
     features, count = scored.features, len(scored.targets)
     sums = prediction_sums(model, scored, vocab_size, each)
     sums |= {f".{name}": value * count for name, value in features.figures.items()}
-    hidden = features.hidden if isinstance(model.head, nn.Identity) else features.states
+    hidden = features.hidden
+    if hidden is None and not isinstance(model.head, nn.Identity):
+        hidden = features.states
     if hidden is not None:
         sums["cosines"], sums["pairs"] = _cosine_sums(hidden, batch.targets != IGNORE)
     values = torch.stack([value.float() for value in sums.values()]).tolist()

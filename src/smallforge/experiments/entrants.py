@@ -11,13 +11,14 @@ from smallforge.config.paths import absolute
 from smallforge.config.request import Request, under
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.experiments.subject import Subject, is_trained
+from smallforge.models.language_model import COUNTING_OPTIONS
 from smallforge.models.parameter_groups import parameter_groups
 from smallforge.models.specs import TRANSFORMERS, ModelSpec, spec_of
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.system.errors import InputError
 
-_NGRAMS = ("ngram_order", "ngram_rows", "ngram_dropout")
+_NGRAMS = ("ngram_order", "ngram_rows", "ngram_dropout", *COUNTING_OPTIONS)
 
 
 @dataclass(frozen=True)

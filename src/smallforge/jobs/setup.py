@@ -29,6 +29,7 @@ from smallforge.system.clock import awake
 from smallforge.system.console import log
 from smallforge.system.machine import Machine
 from smallforge.tasks.registry import task_named
+from smallforge.training.counting import prepare_counts
 from smallforge.training.first_weights import KeepBase, build_first
 from smallforge.training.loop import Loop
 from smallforge.training.parallel import sharding_blocks
@@ -73,6 +74,7 @@ def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -
             shutil.copyfile(str(facts.spec.source_file), folder.code)
         _store(folder, settings)
     ready = _ready(settings, facts, model, machine, record)
+    prepare_counts(model, ready.loop.feed.examples, machine)
     if minutes := settings.training.max_minutes:
         choices = settings.values_from("budget")
         log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in choices.items()))
@@ -141,6 +143,7 @@ def reopen(
     ready = _ready(settings, facts, model, machine, record)
     if checkpoint:
         restore(ready.loop, checkpoint)
+    prepare_counts(model, ready.loop.feed.examples, machine)
     state, minutes = ready.loop.state, settings.training.max_minutes
     if _lengths(before) != _lengths(settings.flat()) or (extending and state.stopped_early):
         guessed = state.time_used or min(state.step / record.expected_steps, 1)  # for format 1

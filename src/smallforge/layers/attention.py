@@ -29,6 +29,19 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     return attention(q, k, v, mask, scale=scale)
 
 
+def sliding_attention(q: Tensor, k: Tensor, v: Tensor, span: int) -> Tensor:
+    """Causal attention to the last `span` keys, the query's own included."""
+    end, outputs = k.shape[2] - q.shape[2], []
+    if k.shape[2] <= span:
+        return causal_attention(q, k, v)
+    for some in q.split(span, dim=2):
+        start, end = max(end - span + 1, 0), end + some.shape[2]
+        near = _visible(some.shape[2], end - start, q.device)
+        near = near.triu(end - start - some.shape[2] - span + 1)
+        outputs.append(attention(some, k[:, :, start:end], v[:, :, start:end], near))
+    return torch.cat(outputs, dim=2)
+
+
 def _visible(queries: int, keys: int, device: torch.device) -> Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 

@@ -96,4 +96,4 @@ class Cozet(Decoder):
         x = self.embedding(ids, state_of(cache, "embedding"))
         for index, block in enumerate(self.blocks):
             x = block(x, rope, state_of(cache, index))
-        return Features(self.norm(x))
+        return self.blended(Features(self.norm(x)), ids, cache)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers.attention import causal_attention, merge_heads, split_heads
+from ..layers.attention import causal_attention, merge_heads, sliding_attention, split_heads
 from ..layers.cache import Cache, State, advance, extend, state_of, with_history
 from ..layers.dropout import Dropout
 from ..layers.feedforward import SquaredReLU, projection
@@ -40,6 +40,7 @@ class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.heads = config.heads
+        self.span = config.context if config.recall > config.context else None
         self.mix = nn.Parameter(torch.linspace(0.0, 0.8, config.width))
         self.qkv = projection(config.width, 3 * config.width)
         self.out = projection(config.width, config.width, zero=True)
@@ -51,7 +52,8 @@ class Attention(nn.Module):
         qk = normalise(split_heads(qk, 2 * self.heads)).to(v.dtype)
         q, k = rotate(qk, rope).chunk(2, dim=1)
         k, v = extend(state, "keys", k), extend(state, "values", split_heads(v, self.heads))
-        out: Tensor = self.out(merge_heads(causal_attention(q, k, v)))
+        mixed = sliding_attention(q, k, v, self.span) if self.span else causal_attention(q, k, v)
+        out: Tensor = self.out(merge_heads(mixed))
         return out
 
 
@@ -69,7 +71,7 @@ class Block(nn.Module):
 
 
 class GPT(Decoder):
-    Config, sizes = GPTConfig, SIZES
+    Config, sizes, slides = GPTConfig, SIZES, True
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__(config)
@@ -85,4 +87,4 @@ class GPT(Decoder):
         x = self.embedding(ids, state_of(cache, "embedding"))
         for index, block in enumerate(self.blocks):
             x = block(x, rope, state_of(cache, index))
-        return Features(self.norm(x))
+        return self.blended(Features(self.norm(x)), ids, cache)

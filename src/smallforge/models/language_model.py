@@ -6,11 +6,15 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..layers.cache import Cache
+from ..layers.cache import Cache, state_of
+from ..layers.counting_head import RECALLED_LENGTHS, CountingHead
+from ..layers.counts import TOKEN_BITS
 from ..layers.embedding import InputLayer
 from ..layers.feedforward import projection
 
 Sizes = dict[str, dict[str, Any]]
+COUNTING_OPTIONS = ("count_order", "count_rows", "recall", "recall_order")
+COUNTING_TENSORS = ("head.counts", "head.gate_")
 
 
 @dataclass(kw_only=True)
@@ -27,12 +31,24 @@ class ModelConfig:
     ngram_order: int = 0
     ngram_rows: int = 16384
     ngram_dropout: float = 0.0
+    count_order: int = 0  # the longest n-gram that is counted in the training text
+    count_rows: int = 2**20
+    recall: int = 0  # how far back n-grams are counted in the text being read
+    recall_order: int = RECALLED_LENGTHS
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context", "width", "layers", "ngram_rows"):
             require(getattr(self, name) > 0, f"{name} must be above 0")
         for name in ("dropout", "ngram_dropout"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
+        require(self.count_order <= 32, "count_order must be at most 32")
+        require(self.count_rows <= 2**27, f"count_rows must be at most {2**27}")
+        require(self.recall <= 2**16, f"recall must be at most {2**16}")
+        require(RECALLED_LENGTHS <= self.recall_order <= 32, "recall_order must be from 3 to 32")
+        require(
+            self.count_order < 2 or self.vocab_size <= 2**TOKEN_BITS,
+            f"count_order needs a vocabulary of at most {2**TOKEN_BITS}",
+        )
         if not self.heads:
             self.heads = max(
                 self.width // (64 if self.width % 64 == 0 and self.width > 64 else 32), 1
@@ -45,6 +61,10 @@ class ModelConfig:
     @property
     def head_size(self) -> int:
         return self.width // self.heads
+
+    @property
+    def counts(self) -> bool:
+        return self.count_order > 1 or self.recall > 0
 
 
 def require(condition: bool, message: str) -> None:
@@ -129,12 +149,14 @@ class Decoder(LanguageModel):
     Config: ClassVar[type[ModelConfig]]
     sizes: ClassVar[Sizes]
     default_size: ClassVar[str] = "mini"
+    slides: ClassVar[bool] = False
+    """Whether its attention slides along a text that is longer than its context."""
     uniform = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        self.window = config.context
+        self.window = max(config.context, config.recall * self.slides)
         self.embedding = InputLayer(
             config.vocab_size,
             config.width,
@@ -142,9 +164,20 @@ class Decoder(LanguageModel):
             config.ngram_rows,
             config.ngram_dropout,
         )
-        self.head = projection(config.width, config.vocab_size, zero=True)
+        if config.counts:
+            counting = (getattr(config, name) for name in COUNTING_OPTIONS)
+            self.head = CountingHead(config.width, config.vocab_size, *counting)
+        else:
+            self.head = projection(config.width, config.vocab_size, zero=True)
         if config.tie_embeddings:
             self.head.weight = self.embedding.tokens.weight
+
+    def blended(self, features: Features, ids: Tensor, cache: Cache | None) -> Features:
+        """The last step of `features`: outside training, a counting head adds what it knows."""
+        if isinstance(self.head, CountingHead) and not self.head.training:
+            features.hidden = features.states
+            features.states = self.head.blend(features.hidden, ids, state_of(cache, "head"))
+        return features
 
     def parameter_groups(self) -> ParameterGroups:
         groups = ParameterGroups({}, {}, {}, {})

@@ -85,4 +85,4 @@ class Ripple(Decoder):
             x = x + self.positions(torch.arange(start, end, device=ids.device))
         for index, block in enumerate(self.blocks):
             x = block(x, state_of(cache, index))
-        return Features(self.norm(x))
+        return self.blended(Features(self.norm(x)), ids, cache)

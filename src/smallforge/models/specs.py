@@ -30,6 +30,9 @@ class ModelSpec(ABC):
     translates: bool | None = False
     """None if it goes by the data."""
     recurrent = False
+    takes_ngrams = False
+    slides = False
+    """Whether its attention slides along a text that is longer than its context."""
     longest: int | None = None
     """The most positions that it can read, where that is known."""
     tuned = False
@@ -76,6 +79,7 @@ class BuiltIn(ModelSpec):
         self.architecture = cls = registry.architecture(name)
         self.options = {field.name for field in fields(cls.Config)} - set(registry.FROM_DATA)
         self.sizes, self.translates, self.recurrent = cls.sizes, cls.translates, cls.recurrent
+        self.slides, self.takes_ngrams = cls.slides, True
 
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
         pad_id = vocabulary.pad_id if self.translates else 0

@@ -257,7 +257,7 @@ class TMT(Decoder):
         if probes:
             loss = self._gate_loss(probes, x[:, ::PROBE_EVERY], scored)
             result.aux_loss, result.figures["gate_loss"] = config.gate_weight * loss, loss.detach()
-        return result
+        return self.blended(result, ids, cache)
 
     def _embed(self, ids: Tensor, start: int, state: State | None) -> Tensor:
         rope = rotation(rotary_frequencies(self.config.width, ids.device), start, ids.shape[1])

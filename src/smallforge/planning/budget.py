@@ -1,45 +1,23 @@
 """`--max-minutes`: the rules that turn a span of time into a shape, a batch and a length."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from smallforge.config.request import Request, under
+from smallforge.layers.counts import TOKEN_BITS
 from smallforge.planning.defaults import expected_steps
-from smallforge.planning.facts import DISK_BYTES_PER_SECOND, Facts, Speed
+from smallforge.planning.facts import Facts, Speed
+from smallforge.planning.scaling import WIDTHS, Shape, is_fed, shape_of
 from smallforge.system.errors import UnfitModel
 from smallforge.system.machine import is_out_of_memory
+from smallforge.training.counting import set_aside
 
-
-class Rung(NamedTuple):
-    layers: int
-    width: int
-    batch_size: int
-    seq_len: int
-
-    @property
-    def parameters(self) -> int:
-        """About how many the blocks have."""
-        return 10 * self.layers * self.width**2
-
-
-LADDER = (
-    Rung(1, 64, 16, 64),
-    Rung(2, 64, 16, 64),
-    Rung(2, 128, 16, 128),
-    Rung(4, 128, 16, 128),
-    Rung(4, 256, 16, 256),
-    Rung(6, 384, 24, 256),
-    Rung(8, 512, 16, 512),
-    Rung(12, 768, 8, 1024),
-)
-TOKENS_PER_PARAMETER = 25
-"""A rung is taken if the budget trains it on this many."""
-DATA_PER_PARAMETER = 1.0
-"""And if the data has this many tokens for each of its parameters."""
-ACCELERATOR_BATCH = 4
-_WIDEST_WITH_NGRAMS = 384
+_WIDEST_WITH_COUNTS = 384
+_FEWEST_TOKENS_TO_COUNT = 2000
+_MOST_COUNT_ROWS = 2**21
+_RECALL = 2048
+_SAMPLED_TOKENS = 512
 
 
 class Spent(NamedTuple):
@@ -56,21 +34,18 @@ class Budget:
 
     def spend(self, request: Request) -> Spent:
         draft, speed = self._choose_shape(request)
-        seconds = self.seconds_left()
-        if self._takes_ngrams(draft):
-            draft = self._with_ngrams(draft, tokens=self._affordable(draft, speed))
-            table = self._row_bytes(draft) * draft.model.options["ngram_rows"]
-            speed = replace(speed, weight_bytes=speed.weight_bytes + table)
+        seconds, train = self.seconds_left(), self.facts.examples(draft)
+        speed = replace(speed, fitted_tokens=sum(len(row) for row in set_aside(train)))
         val_tokens = self.facts.examples(draft, "val").tokens
-        allowed = max(0.04 * seconds, min(0.9, 0.25 * seconds))
-        if speed.evaluation_seconds(val_tokens) > allowed:
-            affordable = max(int(allowed / speed.evaluation_seconds(1)), 256)
+        allowed = max(0.02 * seconds, min(0.9, 0.15 * seconds))
+        if speed.scoring_seconds(val_tokens) > allowed:
+            affordable = max(int(allowed / speed.scoring_seconds(1)), 256)
             draft = draft.add("budget", {"evaluation.max_tokens": affordable})
         scored = min(val_tokens, draft.evaluation.max_tokens or val_tokens)
         closing = speed.closing_seconds(scored)
-        steps = round(self._steps(draft, speed, 0.96 * (seconds - closing)))
+        steps = round(self._steps(draft, speed, 0.94 * (seconds - closing)))
         each = speed.evaluation_seconds(scored) + speed.save_seconds
-        evaluations = min(int(0.03 * seconds / each), 10)
+        evaluations = min(int(0.06 * seconds / each), 10)
         saves = max(min(int(0.02 * seconds / speed.save_seconds / 2), int(seconds / 20) + 3), 1)
         periods = {
             "evaluation.every": steps // (evaluations + 1) + 1 + steps // 50 if evaluations else 0,
@@ -84,53 +59,48 @@ class Budget:
         return self.facts.corpus.train_tokens or 10**12
 
     def _choose_shape(self, request: Request) -> tuple[Request, Speed]:
-        """Climb the ladder for as long as the next rung, once timed, gets enough tokens."""
+        """Widen the model for as long as the next shape, once timed, gets enough tokens."""
         model = request.model
         free = self.facts.spec.sizes and not self.facts.base and model.size is None
         if not free or {"layers", "width", "heads"} & set(model.options):
             draft = self._with_precision(request, wide=True)
-            return draft, self._measure(draft)
-        rung, draft = LADDER[0], self._on_rung(request, LADDER[0])
-        speed = self._measure(draft)
-        for higher in LADDER[1:]:
-            wanted = TOKENS_PER_PARAMETER * higher.parameters
-            hoped = self._affordable(draft, speed) * (rung.parameters / higher.parameters) ** 0.5
-            if hoped < wanted or self._data_tokens < DATA_PER_PARAMETER * higher.parameters:
+            draft = self._for_text(draft, may_slide=request.training.is_open("seq_len"))
+            return draft, self.measure(draft)
+        shape, *wider = map(shape_of, WIDTHS)
+        speed = self.measure(draft := self._shaped(request, shape))
+        for larger in wider:
+            hoped = self._affordable(draft, speed) * (shape.parameters / larger.parameters) ** 0.5
+            if not is_fed(larger, hoped, self._data_tokens):
                 break
             try:
-                tried = self._on_rung(request, higher)
-                its_speed = self._measure(tried)
+                its_speed = self.measure(tried := self._shaped(request, larger))
             except (RuntimeError, MemoryError, UnfitModel) as error:
                 if not (is_out_of_memory(error) or isinstance(error, UnfitModel)):
                     raise
                 break
-            if self._affordable(tried, its_speed) < wanted:
+            if not is_fed(larger, self._affordable(tried, its_speed), self._data_tokens):
                 break
-            rung, draft, speed = higher, tried, its_speed
+            shape, draft, speed = larger, tried, its_speed
         return draft, speed
 
-    def _on_rung(self, draft: Request, rung: Rung) -> Request:
-        shape = {"layers": rung.layers, "width": rung.width}
+    def _shaped(self, draft: Request, shape: Shape) -> Request:
+        options, asked = shape._asdict(), draft
         if draft.model.name == "gpt":
-            shape["feed_forward"] = 3 * rung.width
-        draft = draft.add("budget", under("model", **self.facts.spec.resized(draft, **shape)))
+            options["feed_forward"] = 3 * shape.width
+        draft = draft.add("budget", under("model", **self.facts.spec.resized(draft, **options)))
         if self.facts.task.running_text:
-            seq_len = max(min(rung.seq_len, self._data_tokens // 8), 16)
+            seq_len = max(min(shape.seq_len, self._data_tokens // 8), 16)
             draft = draft.add("budget", {"training.seq_len": seq_len})
-            on_cpu = self.facts.hardware.device == "cpu"
-            tokens = rung.batch_size * rung.seq_len * (1 if on_cpu else ACCELERATOR_BATCH)
+            tokens = shape.step_tokens(self.facts.hardware.device == "cpu")
             rows = max(min(tokens, self._data_tokens // 16) // draft.training.seq_len, 2)
             draft = draft.add("budget", {"training.batch_size": rows})
-        return self._with_precision(draft, wide=rung.width > 64)
+        draft = self._with_precision(draft, wide=shape.width > 64)
+        return self._for_text(draft, may_slide=asked.training.is_open("seq_len"))
 
     def _with_precision(self, draft: Request, wide: bool) -> Request:
         hardware = self.facts.hardware
         pays = hardware.device == "cpu" and hardware.native_bf16 and wide and self.facts.spec.tuned
         return draft.add("budget", {"training.precision": "bf16"}) if pays else draft
-
-    def _measure(self, draft: Request) -> Speed:
-        # The cost of n-grams in a step hardly depends on the table's size.
-        return self.measure(self._with_ngrams(draft) if self._takes_ngrams(draft) else draft)
 
     def _steps(self, draft: Request, speed: Speed, seconds: float) -> float:
         limit = expected_steps(draft, self.facts.examples(draft), self.facts.micro_batches(draft))
@@ -139,28 +109,32 @@ class Budget:
     def _affordable(self, draft: Request, speed: Speed) -> float:
         return self._steps(draft, speed, 0.9 * self.seconds_left()) * speed.step_tokens
 
-    def _takes_ngrams(self, draft: Request) -> bool:
-        shape = self.facts.spec.shape(draft)
-        if self.facts.base or self.facts.corpus.kind != "text" or shape is None:
-            return False
-        return shape.width <= _WIDEST_WITH_NGRAMS and "ngram_order" not in draft.model.options
-
-    def _with_ngrams(self, draft: Request, tokens: float = 0) -> Request:
-        """The longest n-gram spans six to eight bytes. The table grows with the `tokens` that fill
-        it."""
-        corpus = self.facts.corpus
+    def _for_text(self, draft: Request, may_slide: bool) -> Request:
+        """What pays when a built-in model learns running text from scratch."""
+        facts, corpus = self.facts, self.facts.corpus
+        shape = facts.spec.shape(draft)
+        if facts.base or corpus.kind != "text" or shape is None or draft.lora.enabled:
+            return draft
+        large = corpus.vocabulary.size >= 4 * _SAMPLED_TOKENS
+        if large and facts.hardware.device == "cpu" and not draft.training.label_smoothing:
+            drawn = _SAMPLED_TOKENS * max(shape.width // 128, 1)
+            draft = draft.add("budget", {"training.sampled_tokens": 0 if corpus.parts else drawn})
+        # Whoever names `ngram_order`, as recipes and comparisons do, has decided about n-grams.
+        decided = "ngram_order" in draft.model.options or not facts.spec.takes_ngrams
+        fits = corpus.vocabulary.size <= 2**TOKEN_BITS and shape.width <= _WIDEST_WITH_COUNTS
+        fits &= self._data_tokens >= _FEWEST_TOKENS_TO_COUNT and facts.hardware.device != "mps"
+        if decided or not fits:
+            return draft
+        # The longest n-gram spans a word or two where tokens are letters, and more elsewhere.
         sizes = corpus.vocabulary.tokenizer.token_bytes
         token_size = 4 if sizes is None else sizes[corpus.train.ids[:100_000]].mean()
-        if token_size < 1.5 or corpus.vocabulary.tokenizer.kind == "char":
-            order = 8 if min(2 * self._data_tokens, tokens) > 1e6 else 6
-        else:
-            order = 4 if token_size < 2.5 else 3
-        draft = draft.add("budget", {"model.ngram_order": order})
-        savable = min(self.seconds_left() * DISK_BYTES_PER_SECOND / 150, 3.5e8)
-        rows = min(min(tokens, self._data_tokens) / 6, savable / self._row_bytes(draft))
-        return draft.add("budget", {"model.ngram_rows": 2 ** round(math.log2(max(rows, 1024)))})
-
-    def _row_bytes(self, draft: Request) -> int:
-        shape = self.facts.spec.shape(draft)
-        assert shape
-        return 4 * (shape.ngram_order - 1) * shape.width
+        letters = token_size < 1.5 or corpus.vocabulary.tokenizer.kind == "char"
+        slides = may_slide and facts.spec.slides
+        options = under(
+            "model",
+            count_order=8 if letters else 5,
+            count_rows=min(self._data_tokens, _MOST_COUNT_ROWS),
+            recall=_RECALL if slides else draft.training.seq_len,
+            recall_order=6 if letters else 3,
+        )
+        return draft.add("budget", options)

@@ -11,6 +11,7 @@ from smallforge.models.specs import TRANSFORMERS, ModelSpec
 from smallforge.planning.facts import Facts, Hardware
 from smallforge.runs.bases import Base
 from smallforge.system.errors import InputError
+from smallforge.tasks.text import recall_of
 from smallforge.training.schedule import step_limit
 
 
@@ -48,6 +49,21 @@ def enough_bytes(settings: Settings, source: Source, hardware: Hardware) -> int 
     return max(6 * tokens, 20_000_000)
 
 
+def choose_vocabulary(draft: Request, spec: ModelSpec, hardware: Hardware) -> Request:
+    """A budget on a CPU samples the softmax, so a larger vocabulary hardly slows a step."""
+    data, samples = draft.data, draft.training.is_open("sampled_tokens") and not draft.lora.enabled
+    learns = not (data.tokenizer or draft.base.path or data.source_lang or len(data.datasets) > 1)
+    if (
+        draft.training.max_minutes
+        and hardware.device == "cpu"
+        and spec.sizes
+        and samples
+        and learns
+    ):
+        return draft.add("budget", {"data.vocabulary_factor": 2})
+    return draft
+
+
 def choose_lengths(draft: Request, facts: Facts) -> Request:
     """The length of the run and of its rows, and what the task asks for."""
     task, spec, base, training = facts.task, facts.spec, facts.base, draft.training
@@ -55,6 +71,9 @@ def choose_lengths(draft: Request, facts: Facts) -> Request:
         draft = draft.replace(task.length, "data")
     draft = draft.add("data", task.model_defaults(facts.corpus, spec, base is not None))
     draft = draft.add("data", task.defaults(draft, base is not None))
+    if facts.corpus.kind != "text" or draft.lora.enabled:  # the base's network goes on alone
+        counting = [f"model.{name}" for name in ("count_order", "recall")]
+        draft = draft.replace({key: 0 for key in counting if draft.source(key) == "base"}, "data")
     # A default size does not bring its context to running text, which a short run cannot afford.
     named = draft.model.size or "context" in draft.model.options or not task.running_text
     context = spec.context(draft) if named else None
@@ -109,6 +128,8 @@ def choose_evaluation(draft: Request, parameters: int) -> Request:
     affords."""
     training = draft.training
     rows = max(training.batch_size, 4096 // training.seq_len if parameters < 2e7 else 1)
+    if recall := recall_of(draft):  # all the logits of a batch are then held at once
+        rows = max(4096 // max(recall, training.seq_len), 1)
     values = {"evaluation.batch_size": rows}
     if not draft.data.val_dataset:
         step = training.batch_size * training.grad_accum * training.seq_len

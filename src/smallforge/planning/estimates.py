@@ -15,6 +15,7 @@ from smallforge.runs.assembly import stored_tensors
 from smallforge.system.console import megabytes
 from smallforge.system.errors import UnfitModel
 from smallforge.system.machine import Machine
+from smallforge.training.counting import table_rows
 
 
 def width_of(model: nn.Module) -> int:
@@ -78,9 +79,9 @@ def estimate(settings: Settings, facts: Facts, model: LanguageModel, steps: int)
     copies = 2 + checkpoints + int(passes) * output.save_epochs
     keeps_base = settings.lora.enabled and not (facts.base and facts.base.from_library)
     return Estimates(
-        parameters,
+        parameters + table_rows(model),
         trainable,
-        tables,
+        tables + table_rows(model),
         steps,
         round(steps * step_targets(settings, examples, micro_batches)),
         passes,

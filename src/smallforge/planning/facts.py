@@ -14,6 +14,8 @@ from smallforge.tasks.task import Task
 
 DISK_BYTES_PER_SECOND = 4e8
 _EXIT_SECONDS = 0.15
+_GATE_SECONDS = 1e-5
+"""For each token that a gate is fitted on."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,17 @@ class Speed:
     step_seconds: float
     step_tokens: float
     weight_bytes: int
+    scoring_share: float = 0.3
+    """What scoring a token costs, as a share of training on one."""
+    fitted_tokens: int = 0
+    """On which a counting head's gate is fitted before each evaluation."""
+
+    def scoring_seconds(self, tokens: int) -> float:
+        return self.scoring_share * self.step_seconds * tokens / self.step_tokens
 
     def evaluation_seconds(self, tokens: int) -> float:
-        return 0.3 * self.step_seconds * tokens / self.step_tokens
+        fitting = self.scoring_seconds(self.fitted_tokens) / 2 + _GATE_SECONDS * self.fitted_tokens
+        return self.scoring_seconds(tokens) + fitting
 
     @property
     def save_seconds(self) -> float:

@@ -37,6 +37,7 @@ def gather_facts(request: Request, machine: Machine, code: CustomCode) -> tuple[
     draft = defaults.inherit(request, base) if base else request
     spec = (base and base.spec) or spec_of(draft.model.name, code.module)
     refusals.refuse_before_reading(draft, spec)
+    draft = defaults.choose_vocabulary(draft, spec, hardware)
     inherited = base.vocabulary if base and not draft.data.tokenizer else None
     corpus = load_corpus(
         draft.data, inherited, enough=lambda source: defaults.enough_bytes(draft, source, hardware)

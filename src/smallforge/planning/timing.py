@@ -1,16 +1,23 @@
 """How fast a model trains on this machine."""
 
 import time
+from dataclasses import replace
 
 from smallforge.config.request import Request
 from smallforge.data.batches import Feed
+from smallforge.evaluation.loss import evaluate
+from smallforge.layers.counting_head import CountingHead
 from smallforge.models.kernels import choose_kernels
 from smallforge.models.language_model import LanguageModel
 from smallforge.planning.defaults import may_split
 from smallforge.planning.facts import Facts, Speed
 from smallforge.system.machine import Machine
+from smallforge.training.counting import table_rows
 from smallforge.training.loop import Loop
 from smallforge.training.schedule import Schedule
+
+_FULL_TABLE = 1.3
+"""How much slower scoring is once the table has been filled."""
 
 
 def measure_speed(
@@ -38,11 +45,23 @@ def measure_speed(
     for buffer, before in buffers:
         buffer.copy_(before)
     warm = sorted(times[1:] or times)
-    return Speed(
+    weights = sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
+    speed = Speed(
         max(machine.gather(warm[(len(warm) - 1) // 2])),
         examples.tokens / feed.steps_per_epoch,
-        sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad),
+        weights + 8 * table_rows(model),
     )
+    if not (isinstance(model.head, CountingHead) or training.sampled_tokens):
+        return speed
+    # Then scoring does work that a step does not.
+    val, times = facts.examples(trial, "val"), []
+    first = [val.evaluation_keys()[: max(2048 // val.seq_len, 1)]]
+    for _ in range(2):
+        started = time.perf_counter()
+        tokens = evaluate(model, val, first, facts.corpus.vocabulary, alone)["tokens"] or 1
+        times.append((time.perf_counter() - started) / tokens)
+    each = _FULL_TABLE * max(machine.gather(min(times)))
+    return replace(speed, scoring_share=each * speed.step_tokens / speed.step_seconds)
 
 
 def _needs_more(times: list[float], seconds_left: float) -> bool:

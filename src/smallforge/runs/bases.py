@@ -12,7 +12,7 @@ from smallforge.config.settings import Settings
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer, full_hub_name
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.models.language_model import LanguageModel
+from smallforge.models.language_model import COUNTING_TENSORS, LanguageModel
 from smallforge.models.lora import vocabulary_layers
 from smallforge.models.pretrained import Pretrained, load_pretrained
 from smallforge.models.specs import Transformers
@@ -174,6 +174,9 @@ def _load_matching(
     tied = set(model.core.state_dict()) - set(everything)
     own = {name: tensor for name, tensor in everything.items() if name not in reset}
     stored = {n: t for n, t in base.weights.items() if n not in reset and n not in tied}
+    counting = {name for name in (*own, *stored) if name.startswith(COUNTING_TENSORS)}
+    if counting & set(mismatches(own, stored)):  # they are made anew from the data, or left out
+        own, stored = ({n: t for n, t in d.items() if n not in counting} for d in (own, stored))
     for name in set(by_token) & set(own) & set(stored):
         old, missing = stored[name], len(own[name]) - len(stored[name])
         if missing > 0 and len(old) == base.vocab_size:  # tokens were added, for a chat template

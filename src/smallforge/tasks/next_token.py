@@ -1,5 +1,7 @@
 """The usual objective: cross-entropy on the next token."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,10 +10,12 @@ from smallforge.data.batches import Batch
 from smallforge.evaluation.scoring import Scored, prediction_sums, read_batch
 from smallforge.layers.cache import Cache
 from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
+from smallforge.layers.sampled_softmax import sampled_cross_entropy
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import added_rows
 
 _LARGE_VOCABULARY = 1000
+_SAMPLED_STRIDE = 8
 
 
 class NextTokenLoss(nn.Module):
@@ -28,7 +32,16 @@ class NextTokenLoss(nn.Module):
         """The loss to descend and the figures, both summed over targets; the model's statistics."""
         scored = read_batch(self.model, batch, cache)
         features, count = scored.features, len(scored.targets)
-        total, plain = self._cross_entropy(scored.states, scored.targets)
+        if batch.chances is None:
+            total, plain = self._cross_entropy(scored.states, scored.targets)
+        else:
+            weight: Any = self.model.head.weight
+            total, plain = sampled_cross_entropy(
+                scored.states, weight, scored.targets, batch.chances
+            )
+            # All logits of all targets, for the log's figures, would cost more than the step.
+            some = slice(None, None, _SAMPLED_STRIDE)
+            scored = Scored(scored.states[some], scored.targets[some], features)
         sums = {"loss": plain}
         if features.aux_loss is not None:
             total = total + features.aux_loss * count
@@ -36,7 +49,8 @@ class NextTokenLoss(nn.Module):
             sums["total_loss"] = total.detach()
         if detailed:
             predictions = self._predictions(scored)
-            sums |= {name: predictions[name] for name in ("accuracy", "entropy")}
+            scale = count / len(scored.targets) if count else 1
+            sums |= {name: predictions[name] * scale for name in ("accuracy", "entropy")}
             sums |= {name: value * count for name, value in features.figures.items()} | sums
         return total, sums, features.statistics
 

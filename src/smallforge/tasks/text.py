@@ -2,14 +2,21 @@
 
 from typing import ClassVar
 
+import numpy as np
+import torch
+
 from smallforge.config.request import Flat
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
-from smallforge.data.windows import Synthetic, Windows
+from smallforge.data.tokenizer import Ids
+from smallforge.data.windows import Remainder, Synthetic, Windows
+from smallforge.layers.sampled_softmax import chances_of
 from smallforge.system.errors import InputError
 from smallforge.tasks.task import Task, purpose_of
+
+_TOKENS_FOR_FREQUENCIES = 500_000
 
 
 class Text(Task):
@@ -25,7 +32,25 @@ class Text(Task):
                 f"Too little text: {stored.name} gives {len(stored.ids)} tokens for "
                 f"{purpose_of(side)}, and at least {needed} are needed. Add text, or {remedy}."
             )
-        return Windows(stored.ids, seq_len, wrap=side == "train")
+        if side == "val":
+            return Windows(stored.ids, max(seq_len, recall_of(settings)), wrap=False)
+        ids: Ids | Remainder = stored.ids
+        if recall_of(settings) or _option(settings, "count_order") > 1:
+            ids = Remainder(stored.ids, max(seq_len, recall_of(settings)))
+        windows, size = Windows(ids, seq_len, wrap=True), corpus.vocabulary.size
+        if 0 < (drawn := settings.training.sampled_tokens or 0) < size:
+            spread = stored.ids[:: len(stored.ids) // _TOKENS_FOR_FREQUENCIES + 1]
+            windows.chances = chances_of(torch.from_numpy(np.bincount(spread, None, size)), drawn)
+        return windows
+
+
+def recall_of(settings: Settings) -> int:
+    return _option(settings, "recall")
+
+
+def _option(settings: Settings, name: str) -> int:
+    """Of a built-in architecture. A user's class may mean anything by the same name."""
+    return 0 if ":" in settings.model.name else int(settings.model.options.get(name, 0))
 
 
 class Patterns(Text):

@@ -15,6 +15,7 @@ from smallforge.system.console import Update, duration, log
 from smallforge.system.errors import SmallforgeError
 from smallforge.tasks.task import Validation, loss_scores
 from smallforge.training.advice import against_divergence
+from smallforge.training.counting import fit_gate
 from smallforge.training.loop import Callback, Loop
 from smallforge.training.saving import keep_weights
 
@@ -84,6 +85,7 @@ class Evaluation(Callback):
     def _evaluate(self, loop: Loop) -> None:
         settings = loop.settings.evaluation
         val = Validation(loop.model, self.val, loop.vocabulary, _in_pieces(loop), loop.machine)
+        loop.row |= fit_gate(loop.model, loop.feed.examples, loop.machine)
         loop.row |= loop.task.scores(val)
         if settings.train_loss:
             tokens = min(self.val.tokens, settings.max_tokens or self.val.tokens)

@@ -1,0 +1,158 @@
+"""Fills a `CountingHead`: its table from the training text, and its gate from text set aside.
+
+Neither the network nor the table has seen that text, so the gate learns how far each is to be
+trusted on new text, however well they know the rest by heart.
+"""
+
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from smallforge.data.batches import Examples
+from smallforge.data.mixture import Mixture
+from smallforge.data.windows import Windows
+from smallforge.evaluation.loss import evaluating
+from smallforge.layers import counts
+from smallforge.layers.counting_head import (
+    CountingHead,
+    log_shares,
+    signs_of_counts,
+    signs_of_network,
+)
+from smallforge.models.language_model import LanguageModel
+from smallforge.system.console import log
+from smallforge.system.machine import Machine
+
+MOST_COUNTED_TOKENS = 16_000_000
+_GATE_BATCH, _GATE_PASSES, _GATE_RATE = 2048, 16, 0.03
+_FEWEST_GATE_STEPS = 60
+_evidence: WeakKeyDictionary[CountingHead, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+"""What the counts say of the text set aside, which stays the same throughout a run."""
+
+
+def _texts(train: Examples) -> list[Windows]:
+    sources = train.sources if isinstance(train, Mixture) else [train]
+    return [source for source in sources if isinstance(source, Windows)]
+
+
+def set_aside(train: Examples) -> list[Tensor]:
+    return [row for text in _texts(train) for row in text.set_aside()]
+
+
+def table_rows(model: LanguageModel) -> int:
+    return len(model.head.counts) if isinstance(model.head, CountingHead) else 0
+
+
+def prepare_counts(model: LanguageModel, train: Examples, machine: Machine) -> None:
+    """Before the first step. A table that came with a base or a checkpoint is kept."""
+    if not isinstance(head := model.head, CountingHead):
+        return
+    if head.order > 1 and head.counts[0] == counts.NO_KEY:
+        _fill_table(head, _texts(train))
+        log.info(
+            "The model includes a table of the commonest runs of up to %d tokens of your text, "
+            "which can be read out of it. To leave it out, pass --set model.count_order=0.",
+            head.order,
+        )
+    if rows := [row.to(machine.device) for row in set_aside(train)]:
+        _evidence[head] = _count_evidence(head, rows)
+
+
+def _fill_table(head: CountingHead, texts: list[Windows]) -> None:
+    share = min(MOST_COUNTED_TOKENS / sum(len(text.ids) for text in texts), 1)
+    ids = np.concatenate([text.ids[: int(share * len(text.ids))] for text in texts])
+    keys = count_ngrams(torch.from_numpy(ids.astype(np.int32)), head.order, len(head.counts))
+    head.counts[: len(keys)] = torch.from_numpy(keys)
+
+
+def count_ngrams(ids: Tensor, order: int, rows: int) -> NDArray[np.int64]:
+    """The sorted keys of the `rows` most frequent n-grams. Among equals the shorter win."""
+    kept, hashes = [np.zeros(0, np.int64)], torch.zeros(len(ids), dtype=torch.int64)
+    mask = 2**counts.CODE_BITS - 1
+    for length in range(1, min(order, len(ids))):
+        hashes = hashes[1:]  # those of the contexts before ids[length:]
+        keys = np.empty(len(hashes), np.int64)
+        for at in range(0, len(hashes), 2**16):  # pieces that fit the processor's cache
+            span = slice(at, min(at + 2**16, len(hashes)))
+            hashes[span] = counts.extended(hashes[span], ids[span].long())
+            following = ids[length:][span].long() << counts.CODE_BITS
+            keys[span] = (counts.context_key(hashes[span]) | following).numpy()
+        keys.sort()
+        firsts = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]]))
+        codes = np.log2(np.diff(firsts), dtype=np.float32) * counts.CODES_PER_DOUBLING
+        found = np.concatenate([kept.pop(), keys[firsts[:-1]] | codes.round().astype(np.int64)])
+        if len(found) > rows:
+            found = found[np.argsort(mask - (found & mask).astype(np.uint8), kind="stable")[:rows]]
+        kept.append(found)
+    return np.sort(kept[0])
+
+
+def fit_gate(model: LanguageModel, train: Examples, machine: Machine) -> dict[str, float]:
+    """Anew, for the network as it is now. Returns the network's own loss on the text set aside."""
+    head = model.head
+    rows = [row.to(machine.device) for row in set_aside(train)]
+    if not isinstance(head, CountingHead) or not rows:
+        return {}
+    signs, network = [], []
+    with evaluating(model, machine), machine.autocast():
+        head.train()  # so that `features` stops at the hidden states
+        for row in rows:
+            states = model.features(row[None, :-1]).states[0]
+            for some, targets in zip(states.split(256), row[1:, None].split(256), strict=True):
+                log_p, p = head.network(some)
+                signs.append(signs_of_network(log_p, p))
+                network.append(log_p.gather(1, targets))
+    of_counts, counted = _evidence.get(head) or _count_evidence(head, rows)
+    experts = torch.cat([torch.cat(network), counted], dim=1).cpu()
+    if experts.isfinite().all():
+        _descend(head, torch.cat([of_counts, torch.cat(signs)], dim=1).cpu(), experts)
+    return {"network_loss": -float(experts[:, 0].mean())}
+
+
+def _count_evidence(head: CountingHead, rows: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """What the gate sees of the counts, and the log-probability that each gives the target."""
+    signs, chances = [], []
+    for row in rows:
+        for span, found in head.followers(row[:-1], len(row) - 1):
+            targets, columns = row[1:][span], []
+            for each in found:
+                wanted = targets.repeat_interleave(len(each.totals) // len(targets))
+                right = each.weight * (each.token == wanted.index_select(0, each.context))
+                sums = torch.zeros_like(each.totals).scatter_add_(0, each.context, right)
+                columns.append((sums / each.totals.clamp(min=1e-6)).view(len(targets), -1))
+            signs.append(signs_of_counts(found, len(targets)))
+            chances.append(torch.cat(columns, dim=1))
+    return torch.cat(signs), torch.cat(chances).clamp(min=1e-30).log()
+
+
+def _descend(head: CountingHead, signs: Tensor, experts: Tensor) -> None:
+    start = torch.randn(head.gate_in.shape, generator=torch.Generator().manual_seed(0))
+    weights = [start * 0.6 / start.shape[1] ** 0.5, torch.zeros(head.gate_out.shape)]
+    weights[1][1:, -1] = -2
+    means, squares = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
+    taken = [torch.zeros(()) for _ in weights]
+    parts = max(len(signs) // _GATE_BATCH, 1)
+    batches = [(signs[n::parts].contiguous(), experts[n::parts].contiguous()) for n in range(parts)]
+    steps = max(_GATE_PASSES * parts, _FEWEST_GATE_STEPS)
+    for step in range(steps):
+        some, theirs = batches[step % parts]
+        live = [weight.detach().requires_grad_() for weight in weights]
+        loss = -(log_shares(some, *live) + theirs).logsumexp(dim=1).mean()
+        grads, rate = list(torch.autograd.grad(loss, live)), min(2 - 2 * step / steps, 1)
+        adamw(
+            *(weights, grads, means, squares, [], taken),
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.95,
+            lr=_GATE_RATE * rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+    head.gate_in.copy_(weights[0])
+    head.gate_out.copy_(weights[1])
