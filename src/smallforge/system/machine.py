@@ -3,7 +3,8 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -78,9 +79,10 @@ class Machine:
             torch.set_float32_matmul_precision("high")
         if _ranks() > 1:
             if not dist.is_initialized():
-                dist.init_process_group(
-                    "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-                )
+                with _native_output_as_progress():
+                    dist.init_process_group(
+                        "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+                    )
             self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
 
     def autocast(self) -> torch.autocast:
@@ -187,6 +189,18 @@ def _warn_once(message: str) -> None:
 
 def _ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def _native_output_as_progress() -> Iterator[None]:
+    """In torch 2.10 gloo announces its peers on standard output, which is for results."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _refuse_sharing(device: torch.device) -> None:
