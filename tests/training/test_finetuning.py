@@ -44,7 +44,7 @@ def bases(shared, text):
     }
     for name, config in {
         "gpt2": GPT2Config(**shape),
-        "llama": LlamaConfig(**shape, intermediate_size=96),
+        "stock-llama": LlamaConfig(**shape, intermediate_size=96),
     }.items():
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(shared / name)
@@ -57,7 +57,7 @@ def every_token(run):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", [*LANGUAGE_MODELS, "gpt2", "llama"])
+@pytest.mark.parametrize("name", [*LANGUAGE_MODELS, "gpt2", "stock-llama"])
 def test_a_finetune_resumes_exactly_reloads_and_merges(bases, chats, name, mode):
     options = TUNE | MODES[mode] | {"base": bases / name, "dataset": chats}
     result = smallforge.train(output_dir="whole", **options)

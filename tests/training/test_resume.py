@@ -31,6 +31,7 @@ SHORT = TINY | {"max_steps": 12, "save_every": 5, "eval_every": 4, "log_every": 
 LONG = TINY | {"max_steps": 60, "save_every": 1, "eval_every": 7, "log_every": 1, "set": NOISY}
 CASES = {
     **{name: ("text", {"model": name, "set": NOISY}) for name in LANGUAGE_MODELS},
+    "llama": ("text", {"model": "llama", "set": {"model.dropout": 0.1}}),  # it takes no table
     "carried state": (
         "text",
         {"model": "cozet", "carry_state": True, "grad_accum": 2, "set": NOISY},

@@ -60,7 +60,7 @@ def parse_entrant(label: str, shared: Request, trust_code: bool) -> Entrant:
         values = {k: v for k, v in earlier.model_dump().items() if k not in (*_NGRAMS, "context")}
     request = absolute(shared.without("model.").replace(under("model", **values)))
     spec = spec_of(request.model.name)
-    if "ngram_order" in spec.options:
+    if spec.takes_ngrams:
         request = request.replace(under("model", **{"ngram_order": 0} | common))
     elif common.get("ngram_order"):
         raise InputError(f"{label} cannot have n-grams, and they go to all entrants or to none.")

@@ -151,6 +151,7 @@ class Decoder(LanguageModel):
     default_size: ClassVar[str] = "mini"
     slides: ClassVar[bool] = False
     """Whether its attention slides along a text that is longer than its context."""
+    takes_ngrams: ClassVar[bool] = True
     uniform = True
 
     def __init__(self, config: ModelConfig) -> None:

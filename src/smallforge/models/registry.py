@@ -12,6 +12,7 @@ from smallforge.system.errors import InputError, UnfitModel, suggestion
 
 ARCHITECTURES = {
     "gpt": "GPT",
+    "llama": "Llama",
     "cozet": "Cozet",
     "ripple": "Ripple",
     "tmt": "TMT",

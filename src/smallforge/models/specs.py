@@ -39,6 +39,8 @@ class ModelSpec(ABC):
     """Whether the default rates and precision were fitted to it."""
     pretrained = False
     """Whether it was trained elsewhere, at length, and so takes gentler rates."""
+    takes_ngrams = False
+    """Whether it can have an n-gram table."""
     shardable = False
     """Whether FSDP can shard its blocks as they are built."""
     runs_code = False
@@ -79,7 +81,7 @@ class BuiltIn(ModelSpec):
         self.architecture = cls = registry.architecture(name)
         self.options = {field.name for field in fields(cls.Config)} - set(registry.FROM_DATA)
         self.sizes, self.translates, self.recurrent = cls.sizes, cls.translates, cls.recurrent
-        self.slides, self.takes_ngrams = cls.slides, True
+        self.slides, self.takes_ngrams = cls.slides, cls.takes_ngrams
 
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
         pad_id = vocabulary.pad_id if self.translates else 0
