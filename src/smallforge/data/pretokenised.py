@@ -55,6 +55,8 @@ def load_token_files(
             raise InputError(
                 f"Every second id of {each} is 0. Pass --token-dtype uint32 or uint16."
             )
+        if scan["halves"]:  # a recipe may have set the width
+            log.warning("Every second id of %s is 0, so it may need --token-dtype uint32.", each)
     sides = [Stored(str(p), map_array(p, dtype)) for p, dtype in zip(paths, dtypes, strict=True)]
     if len(sides) == 1 and not whole:
         ids = sides[0].ids

@@ -1,12 +1,10 @@
 """What a run can go on from: a run, a file of weights, or a `transformers` model."""
 
-import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from smallforge.config.settings import Settings
 from smallforge.data.tokenizer import Tokenizer
@@ -20,21 +18,19 @@ from smallforge.runs.assembly import find_weights, open_run
 from smallforge.runs.checkpoints import best_note
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
+from smallforge.runs.licences import stated_licence
 from smallforge.runs.record import Origin
 from smallforge.runs.tensors import (
     Tensors,
     checksum,
     load_into,
     mismatches,
-    read_tensors,
     weights_of,
 )
+from smallforge.runs.weight_files import OWN_CLASS, SUFFIXES, read_weights
 from smallforge.system import downloads
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
-
-_WEIGHT_FILES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_WRAPPERS = ("_orig_mod.", "module.")
 
 
 @dataclass
@@ -49,6 +45,7 @@ class Base:
     """Whether `transformers` can load it again by name, so that adapters need no copy of it."""
     val_loss: float | None = None
     """The best of the earlier run."""
+    licence: str | None = None
 
     def __post_init__(self) -> None:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
@@ -70,11 +67,14 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
             Pretrained(run.model.core, dropout) if isinstance(run.model, Pretrained) else None
         )
         weights, loss = weights_of(run.model.core), best_note(run.folder).get("val_loss")
-        return Base(name, weights, run.vocabulary, earlier, pretrained, val_loss=loss)
+        licence = run.record.base_licence
+        return Base(
+            name, weights, run.vocabulary, earlier, pretrained, val_loss=loss, licence=licence
+        )
     if path.is_file():
         beside = path.with_name("tokenizer.json")
         vocabulary = Vocabulary(Tokenizer.load(beside)) if beside.is_file() else None
-        return Base(name, _read_weights(path), vocabulary)
+        return Base(name, read_weights(path), vocabulary)
     if path.is_dir() and not (path / "config.json").is_file():
         raise InputError(
             f"{name} is neither a run folder nor a transformers model. Check the path."
@@ -83,16 +83,15 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
     pretrained = load_pretrained(name, dropout, code.trusted)
     has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
     tokenizer = existing_tokenizer(name) if has_tokenizer else None
-    return Base(
-        name, {}, Vocabulary(tokenizer) if tokenizer else None, None, pretrained, from_library=True
-    )
+    vocabulary, licence = Vocabulary(tokenizer) if tokenizer else None, stated_licence(name)
+    return Base(name, {}, vocabulary, None, pretrained, from_library=True, licence=licence)
 
 
 def _fetch(name: str) -> Path | None:
     """A pushed run or a single file. None leaves the name to `transformers`."""
     owner, repository, file = (*full_hub_name(name).split("/", 2), "", "")[:3]
     repository = f"{owner}/{repository}"
-    if not downloads.could_be_repository(repository) or repository.endswith(_WEIGHT_FILES):
+    if not downloads.could_be_repository(repository) or repository.endswith(SUFFIXES):
         raise InputError(
             f"There is no run, file or model {name}. Check the path, or give OWNER/NAME."
         )
@@ -108,36 +107,11 @@ def _fetch(name: str) -> Path | None:
     return downloads.fetch_file(repository, file)
 
 
-def _read_weights(path: Path) -> Tensors:
-    found: Any
-    if path.suffix == ".safetensors":
-        found, _ = read_tensors(path)
-    else:
-        try:
-            found = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
-            raise InputError(
-                f"{path} is damaged, or holds more than weights and so could run code. "
-                "Save its state_dict alone, or as safetensors."
-            ) from None
-    for key in ("model_state_dict", "state_dict", "model"):
-        if isinstance(found, dict) and isinstance(found.get(key), dict):
-            found = found[key]
-    entries = found.items() if isinstance(found, dict) else ()
-    weights = {str(name): value for name, value in entries if isinstance(value, Tensor)}
-    if not weights:
-        raise InputError(f"{path} holds no tensors by name. Save the model's state_dict.")
-    for prefix in _WRAPPERS * 2:
-        if all(name.startswith(prefix) for name in weights):
-            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
-    return weights
-
-
 def load_base(
     model: LanguageModel, base: Base, settings: Settings, vocabulary: Vocabulary
 ) -> Origin:
     """Give `model` the base's weights, which the base then lets go of."""
-    record: dict[str, Any] = {}
+    record: dict[str, Any] = {"base_licence": base.licence} if base.licence else {}
     reset = settings.base.reset_embeddings
     if not reset and base.vocabulary and not _extends(vocabulary, base.vocabulary):
         raise InputError(
@@ -184,8 +158,12 @@ def _load_matching(
                 [old, old.mean(dim=0, keepdim=True).expand(missing, *old.shape[1:])]
             )
     skipped = mismatches(own, stored) if settings.base.partial else {}
+    # A run's own weights are always those of one of our models.
+    otherwise = "" if base.settings or ":" in settings.model.name else f"\n{OWN_CLASS}"
     if skipped and all(name in skipped for name in own):
-        raise InputError(f"No tensor of {base.name} fits this model. Check --model and --size.")
+        raise InputError(
+            f"No tensor of {base.name} fits this model. Check --model and --size.{otherwise}"
+        )
     for name, why in skipped.items():
         log.warning("Skipped %s: %s.", name, why)
     load_into(
@@ -193,6 +171,6 @@ def _load_matching(
         {name: tensor for name, tensor in stored.items() if name not in skipped},
         base.name,
         "Match it with --model, --size and --tokenizer, or pass --partial to load what fits, "
-        "or --reset-embeddings for a new vocabulary.",
+        f"or --reset-embeddings for a new vocabulary.{otherwise}",
     )
     return [name for name in skipped if name in own]

@@ -19,6 +19,8 @@ class Origin(BaseModel):
     """The configuration of a model of that library."""
     base_checksum: str | None = None
     """Of a base that the run names and keeps no copy of."""
+    base_licence: str | None = None
+    """What the base's model card stated."""
     fresh: list[str] = Field(default_factory=list)
     """The tensors that no base supplied. They train in full under LoRA."""
     first_new_token: Whole | None = None

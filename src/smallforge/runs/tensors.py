@@ -36,8 +36,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: Any = None) -
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     # One key, because several are written in an order that changes from run to run.
     metadata = {_KEY: json.dumps({"checksum": checksum(plain, note), "note": note})}
+    path.touch()
+    usual = path.stat().st_mode  # the library lets only the owner read what it writes
     try:
         save_file(plain, path, metadata)
+        path.chmod(usual)
     except SafetensorError as error:
         raise OSError(errno.EIO, str(error), str(path)) from None
 
