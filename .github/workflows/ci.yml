@@ -26,6 +26,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   tests:
@@ -46,6 +47,7 @@ jobs:
       - run: python -m pip install --constraint constraints.txt --editable '.[dev,tensorboard,wandb]'
       - run: python -m smallforge doctor
       - if: ${{ !cancelled() }}
-        run: python -m pytest -n 2 --dist loadfile
+        # llama.cpp is installed on Linux alone, so its tests may skip here.
+        run: CI=false python -m pytest -n 2 --dist loadfile
         env:
           PYTHONUTF8: "1" # the tests write their own files without naming an encoding

@@ -10,7 +10,7 @@ from smallforge.system.old_names import OldNames
 if TYPE_CHECKING:
     from smallforge.api import finetune, load, prepare, resume, train
     from smallforge.api.experiments import check, compare, doctor, probe, tune
-    from smallforge.api.publishing import export, push, report
+    from smallforge.api.publishing import checked_export, export, push, report
 
 sys.meta_path.append(OldNames())
 __version__ = "0.1.0"
@@ -19,6 +19,7 @@ __all__ = [
     "Interrupted",
     "SmallforgeError",
     "check",
+    "checked_export",
     "compare",
     "doctor",
     "export",

@@ -1,14 +1,17 @@
 """The Python functions that show a run or hand it on."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from smallforge.api.training import PathLike
 from smallforge.runs.consent import unconfirmed
-from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.system import downloads
 from smallforge.system.errors import InputError
-from smallforge.system.files import refuse_filled, replacing, write_text
+from smallforge.system.files import write_text
+
+if TYPE_CHECKING:
+    from smallforge.publishing.export import Export
 
 
 def report(*runs: PathLike, output: PathLike | None = None, trust_code: bool = False) -> Path:
@@ -25,18 +28,32 @@ def report(*runs: PathLike, output: PathLike | None = None, trust_code: bool = F
     return file
 
 
-def export(run: PathLike, folder: PathLike, *, adapter: bool = False) -> Path:
-    """Write a run's best weights as a `transformers` model, or with `adapter` as a PEFT adapter."""
-    import torch
+def export(
+    run: PathLike,
+    folder: PathLike,
+    *,
+    adapter: bool = False,
+    dtype: str = "f32",
+    trust_code: bool = False,
+) -> Path:
+    """Write a run's best weights as a `transformers` model, with `adapter` as a PEFT adapter, or
+    to a name that ends in .gguf for llama.cpp. It is kept only if it loads back like the run."""
+    return checked_export(run, folder, adapter=adapter, dtype=dtype, trust_code=trust_code).path
 
-    from smallforge.publishing.export import write_export
-    from smallforge.runs.assembly import open_run
 
-    destination = refuse_filled(Path(folder).expanduser())
-    loaded = open_run(downloads.local_run(run), torch.device("cpu"), CustomCode())
-    with replacing(destination.absolute()) as partial:
-        write_export(loaded, partial, adapter=adapter)
-    return destination
+def checked_export(
+    run: PathLike,
+    folder: PathLike,
+    *,
+    adapter: bool = False,
+    dtype: str = "f32",
+    trust_code: bool = False,
+) -> "Export":
+    """Like `export`, with the size and what the check found."""
+    from smallforge.publishing.export import export_run
+
+    source, destination = downloads.local_run(run), Path(folder).expanduser()
+    return export_run(source, destination, dtype, adapter=adapter, trust_code=trust_code)
 
 
 def push(run: PathLike, hf_repo: str | None = None) -> str:

@@ -28,16 +28,27 @@ def report(
 
 def export(
     run: RunPath,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR|FILE.gguf", help="A new folder, or a new GGUF file.")
+    ],
+    dtype: Annotated[
+        str, typer.Option(help="f32, bf16 or f16 for a folder; f32, f16 or q8_0 for GGUF.")
+    ] = "f32",
     adapter: Annotated[
         bool, typer.Option("--adapter", help="A PEFT adapter, and no merged model.")
     ] = False,
     json: Json = False,
+    trust_code: TrustCode = False,
 ) -> None:
-    """Write a folder that transformers loads without smallforge."""
+    """Write a folder for transformers or a file for llama.cpp and Ollama, and check it."""
     with output.working():
-        written = publishing.export(run, folder, adapter=adapter)
-    output.show({"output_dir": str(written)}, json)
+        done = publishing.checked_export(
+            run, folder, adapter=adapter, dtype=dtype, trust_code=trust_code
+        )
+    found = {k: str(v) if isinstance(v, Path) else v for k, v in vars(done).items()}
+    output.show(
+        {"output_file" if done.modelfile else "output_dir": found.pop("path")} | found, json
+    )
 
 
 def push(

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smallforge.layers.cache import Cache, advance
-from smallforge.models.language_model import Features, LanguageModel, Output
-from smallforge.system.errors import InputError, suggestion
+from ..layers.cache import Cache, advance
+from ..system.errors import InputError, suggestion
+from .language_model import Features, LanguageModel, Output
 
 
 def import_class(name: str) -> type[nn.Module]:

@@ -2,10 +2,16 @@
 
 import os
 import re
+from typing import Any
 
+import yaml
+
+from smallforge.config.settings import Settings
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
+from smallforge.runs.record import RunRecord
+from smallforge.system.downloads import REPOSITORY
 from smallforge.tasks.registry import task_named
 
 _SCORES = {
@@ -23,14 +29,16 @@ _SCORES = {
 
 def model_card(folder: RunFolder) -> str:
     record, rows = folder.read_record(), read_rows(folder.log_file)
+    settings = folder.read_settings()
     best = next((row for row in reversed(rows) if row.get("best")), {})
-    settings = {
-        key: os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
-        for key, value in folder.read_settings().flat().items()
-        if value is not None and not key.startswith("output.")
-    }
-    listing = dump_yaml(settings)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", listing))])
+    listing = dump_yaml(
+        {
+            key: _without_folders(value)
+            for key, value in settings.flat().items()
+            if value is not None and not key.startswith("output.")
+        }
+    )
+    fence = _fence(listing, 3)
     task = task_named(record.kind)
     names = _SCORES if task.unit == "tokens" else _SCORES | {"val_loss": f"loss ({task.name})"}
     scores = "".join(
@@ -38,11 +46,46 @@ def model_card(folder: RunFolder) -> str:
         for key, name in names.items()
         if best.get(key) is not None
     )
+    head = {"pipeline_tag": task.pipeline_tag, "tags": ["smallforge"]}
+    if record.transformers and REPOSITORY.fullmatch(settings.base.path or ""):
+        head["base_model"] = settings.base.path or ""
     return (
-        f"---\npipeline_tag: {task.pipeline_tag}\ntags:\n- smallforge\n---\n\n"
+        f"---\n{yaml.safe_dump(head)}---\n\n"
         f"# A model trained with smallforge\n\n"
+        f"{_origin(settings, record)}\n\n"
         f"It has {record.parameters:,} parameters. The best weights are those of step "
         f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} {task.unit}.\n\n"
         f"| on the validation data | score |\n| --- | --- |\n{scores}\n"
         f"## Settings\n\n{fence}yaml\n{listing}{fence}\n"
     )
+
+
+def _origin(settings: Settings, record: RunRecord) -> str:
+    data = settings.data
+    trained, scored = (" and ".join(map(_code, n)) for n in (data.datasets, data.val_datasets))
+    on = f"on {trained}, and validated on {scored or 'held-out text of the same data'}."
+    if not settings.base.path:
+        return f"It was trained from scratch {on}"
+    licence = (
+        f"The base's licence is {_code(record.base_licence)}."
+        if record.base_licence
+        else "The run recorded no licence for its base: look that up before you pass it on."
+    )
+    return f"It was fine-tuned from {_code(settings.base.path)} {on} {licence}"
+
+
+def _without_folders(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_folders, value))
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
+
+
+def _code(name: str) -> str:
+    """A user's name for something, which Markdown shows as it is."""
+    text = " ".join(_without_folders(name).split())
+    fence, gap = _fence(text, 1), " " * ("`" in text)
+    return f"{fence}{gap}{text}{gap}{fence}"
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

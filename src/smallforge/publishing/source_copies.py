@@ -1,0 +1,108 @@
+"""A model's source files, side by side with relative imports, as `transformers` wants them."""
+
+import ast
+import importlib
+import importlib.util
+import re
+import tokenize
+from pathlib import Path
+
+from smallforge.system.errors import InputError
+
+WRAPPER = "modeling_smallforge"
+_RELATIVE_IMPORT = re.compile(r"^from \.(?:\.(\w+)\.)?(\w+) import", re.MULTILINE)
+
+
+def copy_wrapper(folder: Path, module: str, class_name: str) -> None:
+    """The wrapper around that class, and every module of ours that the two import."""
+    source = Path(__file__).with_name(f"{WRAPPER}.py").read_text(encoding="utf-8")
+    named = source.replace("gpt import GPT as", f"{module} import {class_name} as")
+    _copy_ours(WRAPPER, "publishing", named, folder)
+
+
+def _copy_ours(name: str, package: str, source: str, folder: Path) -> None:
+    (folder / f"{name}.py").write_text(
+        _RELATIVE_IMPORT.sub(r"from .\2 import", source), encoding="utf-8"
+    )
+    for other_package, other in _RELATIVE_IMPORT.findall(source):
+        if not (folder / f"{other}.py").exists():
+            file = Path(__file__).parents[1] / (other_package or package) / f"{other}.py"
+            _copy_ours(other, other_package or package, file.read_text(encoding="utf-8"), folder)
+
+
+def copy_own_class(place: str, kept: Path | None, folder: Path) -> str:
+    """Copy a user's module and those of theirs that it imports. Returns its new name.
+
+    `place` is the file or module that the run names, and `kept` the run's copy of a file.
+    """
+    if kept:
+        return _Copier(Path(place).parent, folder).copy(Path(place).stem, kept)
+    top, file = place.partition(".")[0], Path(importlib.import_module(place).__file__ or "")
+    root = file.parents[place.count(".") + (file.name == "__init__.py")]
+    # Beside an installed package lie other people's.
+    only = None if root == Path.cwd() else top
+    return _Copier(root, folder, only).copy(place, file)
+
+
+class _Copier:
+    def __init__(self, root: Path, folder: Path, only: str | None = None) -> None:
+        self.root, self.folder, self.only = root, folder, only
+        self.copied: dict[str, str] = {}
+
+    def copy(self, module: str, file: Path) -> str:
+        if module not in self.copied:
+            self.copied[module] = name = "user_" + re.sub(r"\W", "_", module.replace(".", "__"))
+            with tokenize.open(file) as opened:
+                source = opened.read()
+            package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+            (self.folder / f"{name}.py").write_bytes(self._rewritten(source, package, file))
+        return self.copied[module]
+
+    def _rewritten(self, source: str, package: str, file: Path) -> bytes:
+        lines = source.encode().splitlines(keepends=True)  # a node's columns count bytes
+        imports = [
+            n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)
+        ]
+        for node in sorted(imports, key=lambda n: (n.lineno, n.col_offset), reverse=True):
+            found = [self._import(node, alias, package, file) for alias in node.names]
+            if any(statement.startswith("from .user_") for statement in found):
+                first, last = node.lineno - 1, (node.end_lineno or node.lineno) - 1
+                before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
+                # `transformers` follows only an import that starts a line.
+                between = b"; " if before.strip() else b"\n" + before
+                lines[first : last + 1] = [before + between.join(map(str.encode, found)) + after]
+        return b"".join(lines)
+
+    def _import(
+        self, node: ast.Import | ast.ImportFrom, alias: ast.alias, package: str, file: Path
+    ) -> str:
+        """One name of an import, as a statement that works in the export."""
+        whole, bound = alias.name, alias.asname or alias.name
+        statement = f"import {ast.unparse(alias)}"
+        if isinstance(node, ast.ImportFrom):
+            if node.level and not package:  # it cannot have run: a fallback's first try, say
+                return f"from {'.' * node.level}{node.module or ''} {statement}"
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            whole = f"{origin}.{alias.name}"
+            if not self._find(whole):
+                found = self._find(origin)
+                return f"from {f'.{self.copy(origin, found)}' if found else origin} {statement}"
+        if not (found := self._find(whole)):
+            return statement
+        if "." in bound:
+            raise InputError(
+                f"{file}, line {node.lineno}: an export's files lie in one folder, so `import "
+                f"{whole}` cannot work there. Write `import {whole} as NAME` or `from {whole} "
+                "import NAME`."
+            )
+        name = self.copy(whole, found)
+        # `transformers` does not follow `from . import`, so the file is named once more.
+        return f"from .{name} import __name__ as {bound}; from . import {name} as {bound}"
+
+    def _find(self, module: str) -> Path | None:
+        if self.only and module.partition(".")[0] != self.only:
+            return None
+        path = self.root.joinpath(*module.split("."))
+        files = (path / "__init__.py", path.with_name(f"{path.name}.py"))
+        # A file system may ignore letter case, and an import does not.
+        return next((f for f in files if f.is_file() and f in f.parent.iterdir()), None)

@@ -1,0 +1,66 @@
+"""A run as a class that comes with `transformers`, where there is one, and how it generates."""
+
+from functools import singledispatch
+from typing import Any
+
+import torch
+
+from smallforge.data.chat_format import ChatFormat
+from smallforge.data.tokenizer import Tokenizer
+from smallforge.inference.beam import barred_tokens
+from smallforge.models.hub_kernels import forbid_hub_kernels
+from smallforge.models.specs import BuiltIn, ModelSpec, Transformers
+from smallforge.runs.assembly import Loaded
+
+
+@singledispatch
+def stock_model(spec: ModelSpec, run: Loaded) -> Any:
+    """With adapters merged, or None if the model needs code of its own. It may share the run's
+    tensors."""
+    return None
+
+
+@stock_model.register
+def _of_library(spec: Transformers, run: Loaded) -> Any:
+    return run.merged().model.core
+
+
+@stock_model.register
+def _of_built_in(spec: BuiltIn, run: Loaded) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    if not has_stock_class(spec):
+        return None
+    model: Any = run.merged().model
+    config = AutoConfig.for_model(**model.stock_config(), bos_token_id=None, eos_token_id=None)
+    forbid_hub_kernels(config)
+    with torch.device("meta"):
+        stock = AutoModelForCausalLM.from_config(config)
+    weights = {name: tensor.clone() for name, tensor in model.stock_weights().items()}
+    stock.load_state_dict(weights, assign=True)
+    return stock
+
+
+def has_stock_class(spec: ModelSpec) -> bool:
+    return hasattr(getattr(spec, "architecture", None), "stock_weights")
+
+
+def stop_ids(tokenizer: Tokenizer) -> list[int]:
+    """The end of a text, and then the end of an answer if that is another token."""
+    ends = [tokenizer.eos_id]
+    if "chat_template" in tokenizer.config:
+        ends.append(ChatFormat(tokenizer).end_id)
+    return [end for end in dict.fromkeys(ends) if end is not None]
+
+
+def generation_settings(run: Loaded) -> dict[str, Any]:
+    vocabulary, output = run.vocabulary, run.vocabulary.output
+    found: dict[str, Any] = {
+        "eos_token_id": sorted(stop_ids(output)) or None,
+        "pad_token_id": vocabulary.pad_id if "pad_token" in output.config else output.eos_id,
+    }
+    if run.model.translates:
+        found["decoder_start_token_id"] = output.special_id("bos_token")
+        found["suppress_tokens"] = barred_tokens(vocabulary, vocabulary.size)
+        found["max_length"] = run.settings.training.seq_len + 1
+    return found
