@@ -240,3 +240,9 @@ def test_a_full_disk_is_named_and_leaves_nothing(llama, cli, destination):
     assert (outcome.status, list(Path().iterdir())) == (1, [])
     assert f"{destination} could not be written" in outcome.err
     assert "Make room" in outcome.err
+
+
+@pytest.mark.parametrize("key", ["ngram_order", "count_order", "recall"])
+def test_llama_refuses_what_no_stock_class_could_run(text, key):
+    with pytest.raises(InputError, match="llama has no n-gram table"):
+        smallforge.train(text, model="llama", max_steps=1, set={f"model.{key}": 3}, **TINY)

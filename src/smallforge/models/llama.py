@@ -44,9 +44,9 @@ class LlamaConfig(ModelConfig):
         require(self.heads % self.kv_heads == 0, "heads must be a multiple of kv_heads")
         require(self.rope_base > 1, "rope_base must be above 1")
         require(
-            self.ngram_order < 2,
+            self.ngram_order < 2 and not self.counts,
             "llama has no n-gram table, because no other runtime could read one. "
-            "Leave model.ngram_order out, or use --model gpt",
+            "Leave model.ngram_order, count_order and recall out, or use --model gpt",
         )
 
 

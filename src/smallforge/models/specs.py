@@ -30,7 +30,6 @@ class ModelSpec(ABC):
     translates: bool | None = False
     """None if it goes by the data."""
     recurrent = False
-    takes_ngrams = False
     slides = False
     """Whether its attention slides along a text that is longer than its context."""
     longest: int | None = None
@@ -40,7 +39,7 @@ class ModelSpec(ABC):
     pretrained = False
     """Whether it was trained elsewhere, at length, and so takes gentler rates."""
     takes_ngrams = False
-    """Whether it can have an n-gram table."""
+    """Whether it can have an n-gram table or counts."""
     shardable = False
     """Whether FSDP can shard its blocks as they are built."""
     runs_code = False
