@@ -10,6 +10,29 @@ _SAFE_PASSES = 3
 _FAR = 0.4
 """Data is new to a base whose loss on it is this share above that on its own."""
 _NEAREST, _UNKNOWN = 0.1, 0.3
+_BUDGET_RANK = 16
+_BOLDEST, _MILDEST = 2e-3, 5e-4
+_SHORT_RUN, _NARROW = 300, 768
+"""Up to this many steps and this width, adapters get the boldest rate."""
+
+
+def prepare_budget(draft: Request, facts: Facts) -> Request:
+    """What a time budget chooses for a `transformers` model, before that is built and timed."""
+    if not (draft.training.max_minutes and facts.spec.pretrained):
+        return draft
+    if facts.hardware.device == "cpu" and facts.hardware.native_bf16:
+        draft = draft.add("budget", {"training.precision": "bf16"})
+    return draft.add("budget", {"lora.rank": _BUDGET_RANK}) if draft.lora.enabled else draft
+
+
+def choose_adapter_rate(draft: Request, facts: Facts, width: int, steps: int) -> Request:
+    """The fewer steps a time budget buys, the further each has to go."""
+    if not (draft.training.max_minutes and facts.spec.pretrained and draft.lora.enabled):
+        return draft
+    excess = max(steps / _SHORT_RUN, 1) * max(width / _NARROW, 1)
+    scale = max(draft.lora.alpha / draft.lora.rank, 1)  # which multiplies each step's effect
+    rate = max(_BOLDEST / excess**0.5 / scale, _MILDEST)
+    return draft.add("budget", {"optimizer.lr": rounded(rate)})
 
 
 def choose_rate(

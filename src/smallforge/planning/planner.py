@@ -65,6 +65,7 @@ class Planner:
     def plan(self, draft: Request) -> tuple[RunPlan, Built]:
         """The plan, and the model with its first weights, which the rules had to look at."""
         facts, vocabulary = self.facts, self.facts.corpus.vocabulary
+        draft = finetuning.prepare_budget(draft, facts)
         # A budget tries many shapes of a model that it may size. Any other is built once.
         once = cache(lambda: self._build(draft))
         build = self._build if facts.spec.sizes and not facts.base else lambda _: once()
@@ -93,6 +94,7 @@ class Planner:
         draft = draft.add("default", options).replace(options)  # `heads=0` becomes their number
         width, examples = width_of(built.model), facts.examples(draft)
         passes = steps / examples.steps_per_epoch(draft.training, facts.micro_batches(draft))
+        draft = finetuning.choose_adapter_rate(draft, facts, width, steps)
         draft = finetuning.choose_rate(
             draft, facts, width, passes, lambda: self._loss(built.model, examples)
         )

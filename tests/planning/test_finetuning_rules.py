@@ -1,0 +1,31 @@
+import pytest
+
+from smallforge.config.layering import resolve
+from smallforge.models.specs import Transformers
+from smallforge.planning import finetuning
+from smallforge.planning.facts import Facts, Hardware
+
+TWO_CORES, SLOW_LAPTOP, H100 = Hardware(native_bf16=True), Hardware(), Hardware("cuda")
+BUDGET = {"lora": True, "max_minutes": 10}
+
+
+@pytest.mark.parametrize(
+    ("computer", "options", "width", "steps", "expected"),
+    [
+        (TWO_CORES, BUDGET, 576, 100, ("bf16", 16, 2e-3)),
+        (SLOW_LAPTOP, BUDGET, 576, 1200, ("auto", 16, 1e-3)),
+        (H100, BUDGET, 3072, 300, ("auto", 16, 1e-3)),
+        (H100, BUDGET, 3072, 10**5, ("auto", 16, 5e-4)),
+        (H100, BUDGET | {"set": {"lora.rank": 8}}, 576, 100, ("auto", 8, 1e-3)),
+        (H100, BUDGET | {"lr": 0.1}, 576, 100, ("auto", 16, 0.1)),
+        (TWO_CORES, {"lora": True}, 576, 100, ("auto", 8, None)),
+        (TWO_CORES, {"max_minutes": 10}, 576, 100, ("bf16", 8, None)),
+    ],
+)
+def test_a_budget_sets_the_precision_rank_and_rate(computer, options, width, steps, expected):
+    request = resolve(options)
+    facts = Facts(corpus=None, task=None, spec=Transformers({}), hardware=computer)
+    draft = finetuning.prepare_budget(request, facts)
+    draft = finetuning.choose_adapter_rate(draft, facts, width, steps)
+    rate = draft.values_from().get("optimizer.lr")
+    assert (draft.training.precision, draft.lora.rank, rate) == expected
