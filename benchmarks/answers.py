@@ -1,11 +1,13 @@
 """Answers: how right they are after ten minutes, how fast in batches, and how sound a verdict is.
 
     python benchmarks/answers.py budget FOLDER [BASE [MINUTES [ROWS]]]
+    python benchmarks/answers.py trl FOLDER [BASE [STEPS]]
+    python benchmarks/answers.py rates FILE [BASE [STEPS [RATES]]]
     python benchmarks/answers.py batches FOLDER [BASE [PROMPTS]]
     python benchmarks/answers.py verdicts [TRIALS]
 
 FOLDER has train.jsonl and test.jsonl, of `prompt` and `completion`. BASE has a chat template.
-ROWS scores only that many evenly spread test rows.
+ROWS scores only that many evenly spread test rows. `trl` needs the extra `benchmarks`.
 """
 
 import json
@@ -14,10 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import say, smallforge
+from harness import python, say, smallforge
 
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = 45
+NEW_TOKENS, BATCH, RANK, RATE = 45, 8, 16, 2e-3
 SCORES = ("rows", "exact_match", "exact_match_interval", "valid_json", "chrf", "stopped")
 
 
@@ -38,6 +40,65 @@ def budget(folder: str, base: str = BASE, minutes: str = "10", rows: str = "0") 
         for name, model in {"tuned": run, "base": base}.items():
             scored = smallforge("eval", model, "--dataset", test, "--answers")
             say(model=name, seconds=scored.seconds, **{key: scored.result[key] for key in SCORES})
+
+
+def trl(folder: str, base: str = BASE, steps: str = "20") -> None:
+    """One pass over the same rows, at the same rank, rate and batch, in bfloat16."""
+    with tempfile.TemporaryDirectory() as scratch:
+        lines = Path(folder, "train.jsonl").read_text(encoding="utf-8").splitlines(keepends=True)
+        train, val = Path(scratch, "train.jsonl"), Path(scratch, "val.jsonl")
+        train.write_text("".join(lines[: BATCH * int(steps)]), encoding="utf-8")
+        val.write_text(lines[-1], encoding="utf-8")
+        flags = ["--dataset", train, "--val-dataset", val, "--output-dir", Path(scratch, "run")]
+        flags += ["--epochs", 1, "--batch-size", BATCH, "--lr", RATE, "--set", f"lora.rank={RANK}"]
+        finished = {
+            "smallforge": smallforge("finetune", base, "--lora", "--bf16", *flags),
+            "trl": python(__file__, "train_with_trl", train, base),
+        }
+    for name, each in finished.items():
+        training = each.result["train_seconds"]
+        say(trainer=name, seconds=each.seconds, train_seconds=training, peak_mb=each.peak_mb)
+
+
+def train_with_trl(file: str, base: str) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    roles = {"prompt": "user", "completion": "assistant"}
+    rows = [
+        {column: [{"role": role, "content": row[column]}] for column, role in roles.items()}
+        for row in map(json.loads, Path(file).read_text(encoding="utf-8").splitlines())
+    ]
+    config = SFTConfig(
+        Path(file).with_name("trl"),
+        use_cpu=True,
+        bf16=True,
+        # Fused attention's backward pass is slow in bfloat16 on a CPU.
+        model_init_kwargs={"attn_implementation": "eager", "dtype": "bfloat16"},
+        gradient_checkpointing=False,
+        train_sampling_strategy="group_by_length",
+        per_device_train_batch_size=BATCH,
+        num_train_epochs=1,
+        learning_rate=RATE,
+        save_strategy="no",
+        report_to=[],
+    )
+    lora = LoraConfig(r=RANK, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = SFTTrainer(base, config, train_dataset=Dataset.from_list(rows), peft_config=lora)
+    say(train_seconds=trainer.train().metrics["train_runtime"])
+
+
+def rates(file: str, base: str = BASE, steps: str = "60", tried: str = "5e-4,2e-3,5e-3") -> None:
+    """The validation loss after a short run at each rate, with the rank that a budget takes."""
+    import smallforge as library
+
+    chosen = {"lora.rank": RANK, "evaluation.max_tokens": 2000}
+    options = {"lora": True, "bf16": True, "seq_len": 128, "max_steps": int(steps), "set": chosen}
+    for rate in map(float, tried.split(",")):
+        with tempfile.TemporaryDirectory() as run:
+            result = library.finetune(base, file, lr=rate, output_dir=run, **options)
+        say(base=base, rate=rate, initial=result.initial_val_loss, val_loss=result.val_loss)
 
 
 def batches(folder: str, base: str = BASE, count: str = "64") -> None:
@@ -124,7 +185,9 @@ def verdicts(trials: str = "1000") -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (budget, batches, verdicts)}
+    parts = {
+        part.__name__: part for part in (budget, trl, train_with_trl, rates, batches, verdicts)
+    }
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
 """LoRA on distilgpt2 against TRL's SFTTrainer, QLoRA against LoRA, and Lumia from scratch.
 
     python benchmarks/finetuning.py trl|lumia FOLDER
+    python benchmarks/finetuning.py loading FILE BASE...
 
 FOLDER has dolly-train.json, dolly-test.json and alpaca-style.json. `trl` needs the extra
 `benchmarks`. Both trainers get the same tokens and no dropout. If the CPU has bfloat16,
@@ -163,6 +164,14 @@ def _score(folder: Path, finished: dict) -> None:
     say(share_of_float32_bytes=held / sum(4 * w.quant_state.shape.numel() for w in packed))
 
 
+def loading(data: Path, *bases: Path) -> None:
+    """The peak of a dry run, which loads the base and adapts it."""
+    for base in bases:
+        for flags in (["--lora"], ["--lora", "--bf16"], ["--qlora"]):
+            run = smallforge("finetune", base, "--dataset", data, *flags, "--dry-run")
+            say(base=str(base), flags=" ".join(flags), peak_mb=run.peak_mb)
+
+
 def lumia(data: Path) -> None:
     import smallforge as library
     from smallforge.inference.sampling import Sampling
@@ -182,7 +191,7 @@ def lumia(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (trl, lumia, set_up, train_with_trl)}
+    parts = {part.__name__: part for part in (trl, loading, lumia, set_up, train_with_trl)}
     if len(sys.argv) < 3 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*map(Path, sys.argv[2:]))

@@ -13,6 +13,7 @@ from smallforge.data.prompts import read_prompts
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.batching import complete_many
 from smallforge.inference.sampling import Sampling, complete
+from smallforge.layers.cache import Cache
 from smallforge.models.own_class import OwnModel
 from smallforge.models.pretrained import from_description
 
@@ -20,6 +21,7 @@ SHAPE = {"vocab_size": 23, "hidden_size": 16, "num_hidden_layers": 2, "initializ
 HEADS = {"num_attention_heads": 2, "max_position_embeddings": 64}
 OUTSIDE = {
     "gpt2": SHAPE | HEADS,
+    "mamba": SHAPE | {"state_size": 4},
     "mistral": SHAPE
     | HEADS
     | {"num_key_value_heads": 1, "intermediate_size": 8, "sliding_window": 6},
@@ -48,13 +50,16 @@ def build(name):
     torch.manual_seed(0)
     if isinstance(name, type):
         return OwnModel(name(), 23, 64, translates=False).eval()
+    if name == "counting":
+        return random_model("gpt", count_order=3, count_rows=64, recall=64)
     if name.startswith("hub-"):
         return from_description({"model_type": name[4:], **OUTSIDE[name[4:]]}, 0).eval()
     return random_model(name, **{"ngram_order": 3} if name == "gpt" else {})
 
 
 @pytest.mark.parametrize(
-    "name", [*LANGUAGE_MODELS, "hub-gpt2", "hub-mistral", Recurrent, Stateless]
+    "name",
+    [*LANGUAGE_MODELS, "counting", "hub-gpt2", "hub-mamba", "hub-mistral", Recurrent, Stateless],
 )
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_batch_gives_what_each_prompt_gives_alone(name, temperature):
@@ -73,6 +78,25 @@ def test_a_batch_gives_what_each_prompt_gives_alone(name, temperature):
         == alone
     )
     assert alone[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_a_library_model_goes_on_from_its_own_cache(name):
+    model, ids, cache = build(f"hub-{name}"), torch.arange(20).view(2, 10), Cache()
+    pieces = [model(piece, cache).logits for piece in ids.split([4, 1, 5], dim=1)]
+    torch.testing.assert_close(torch.cat(pieces, 1), model.core(ids).logits, atol=1e-4, rtol=1e-4)
+    assert cache.foreign is not None
+
+
+def test_training_reads_a_shared_beginning_once_with_the_same_gradient():
+    model, read, gradients = build("hub-gpt2").train(), [], []
+    ids = torch.cat([torch.arange(20).expand(6, -1), torch.randint(23, (6, 9))], dim=1)
+    model.core.transformer.wte.register_forward_pre_hook(lambda _, x: read.append(x[0].numel()))
+    for forward in (model, model.core):
+        loss = forward(ids).logits.square().mean()
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert read == [20, 6 * 9, 6 * 29]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_a_shared_beginning_is_read_once_and_nothing_is_padded():

@@ -77,6 +77,28 @@ def test_a_finetune_resumes_exactly_reloads_and_merges(bases, chats, name, mode)
         assert any("added_rows" in key for key in saved)
 
 
+@pytest.mark.parametrize(
+    "mode", [{"lora": True}, {"lora": True, "bf16": True}, {"qlora": True}], ids=str
+)
+def test_a_base_in_bfloat16_trains_as_its_float32_copy_does(bases, chats, mode):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(bases / "llama", dtype=torch.bfloat16)
+    for name, dtype in {"half": torch.bfloat16, "full": torch.float32}.items():
+        shutil.copytree(bases / "llama", name)
+        model.to(dtype).save_pretrained(name)
+    options = TUNE | mode | {"dataset": chats, "max_steps": 3}
+    smallforge.train(base="full", output_dir="whole", **options)
+    train_until_crash(3, base="half", output_dir="broken", **options)
+    smallforge.resume("broken")
+    assert_same_weights("whole", "broken")
+    assert {t.dtype for t in final_weights("broken").values()} == {torch.float32}
+    run, merged = smallforge.load("broken"), smallforge.load("broken", merge=True)
+    assert {w.dtype for w in run.model.parameters()} <= {torch.float32, torch.uint8}
+    ids = every_token(run)
+    assert_close(merged.model(ids).logits, run.model(ids).logits, atol=1e-4, rtol=0)
+
+
 def test_qlora_holds_real_nf4_and_adapts_only_the_targets(bases, chats):
     result = smallforge.finetune(
         bases / "gpt", chats, qlora=True, set=["lora.targets=qkv", "lora.rank=2"], **TUNE

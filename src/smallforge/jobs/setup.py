@@ -19,7 +19,7 @@ from smallforge.planning.facts import Facts, Hardware
 from smallforge.planning.planner import Planner, gather_facts
 from smallforge.planning.refusals import refuse_unshardable
 from smallforge.runs import consent
-from smallforge.runs.assembly import assemble, spec_of_run
+from smallforge.runs.assembly import assemble, held_precision, spec_of_run
 from smallforge.runs.bases import open_base
 from smallforge.runs.checkpoints import Checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
@@ -139,7 +139,8 @@ def reopen(
         model, _ = build_first(settings, base.spec or facts.spec, vocabulary, base, machine, keeper)
     else:
         with sharding_blocks(settings, machine):
-            model = assemble(folder, settings, facts.spec, vocabulary, record, machine.device)
+            held = held_precision(settings, machine)
+            model = assemble(folder, settings, facts.spec, vocabulary, record, machine.device, held)
     ready = _ready(settings, facts, model, machine, record)
     if checkpoint:
         restore(ready.loop, checkpoint)

@@ -118,6 +118,8 @@ class LanguageModel(nn.Module):
     translates: bool = False
     recurrent: bool = False
     """Whether the cache has a constant size, so that training can carry it along a text."""
+    shares_beginnings: bool = False
+    """Whether it reads only once, through a cache of its own, what all rows begin with."""
     uniform: bool = False
     """Whether it is a stack of blocks that all take part in every step."""
 

@@ -11,6 +11,7 @@ from smallforge.config.settings import LoraSettings
 from smallforge.layers.feedforward import Projection
 from smallforge.models.hub_kernels import import_bitsandbytes
 from smallforge.system.errors import InputError, suggestion
+from smallforge.system.heap import trim_heap
 
 _ADDED = "added_rows"
 
@@ -43,8 +44,12 @@ def add_adapters(
     device: torch.device,
     in_full: Collection[str],
     new_tokens: range,
+    held: torch.dtype = torch.float32,
 ) -> None:
-    """Freeze `core` and adapt it. The tensors `in_full` and the rows `new_tokens` still train."""
+    """Freeze `core` and adapt it. The tensors `in_full` and the rows `new_tokens` still train.
+
+    The frozen linear layers are `held` in that precision. All else becomes float32.
+    """
     import_bitsandbytes()
     from peft import LoraConfig, inject_adapter_in_model
 
@@ -57,7 +62,8 @@ def add_adapters(
     ]
     targets = _choose_targets(hidden, settings.targets)
     for name in hidden:
-        core.set_submodule(name, _frozen(core.get_submodule(name), settings.quantize, device))
+        core.set_submodule(name, _frozen(core.get_submodule(name), settings.quantize, device, held))
+        trim_heap()  # converting a layer leaves a hole several times its size
     core.is_loaded_in_4bit = settings.quantize  # type: ignore[assignment]
     config = LoraConfig(
         r=settings.rank,
@@ -70,6 +76,10 @@ def add_adapters(
     inject_adapter_in_model(config, core)
     if own_config is not None:
         core.config = own_config
+    frozen = {id(m.weight) for m in core.modules() if hasattr(m, "was_transposed")}
+    for tensor in (*core.parameters(), *core.buffers()):
+        if id(tensor) not in frozen and tensor.dtype in (torch.bfloat16, torch.float16):
+            tensor.data = tensor.data.float()  # adapters too, which peft makes like their layer
     for weight in fresh:
         weight.requires_grad_()
     if new_tokens:
@@ -90,7 +100,15 @@ def _choose_targets(hidden: list[str], endings: list[str]) -> list[str]:
     return [n for n in hidden if not endings or f".{n}".endswith(tuple(f".{e}" for e in endings))]
 
 
-def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
+class _HalfLinear(nn.Linear):
+    """Holds what autocast would make of a float32 weight on every call, and works without it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        cast = torch.is_autocast_enabled(x.device.type)
+        return F.linear(x, self.weight if cast else self.weight.to(x.dtype), self.bias)
+
+
+def _frozen(layer: Any, quantize: bool, device: torch.device, held: torch.dtype) -> nn.Module:
     """`layer` as an `nn.Linear`, in 4 bits if asked. GPT-2's layers hold their weights
     transposed."""
     transposed = not isinstance(layer, nn.Linear)
@@ -104,14 +122,19 @@ def _frozen(layer: Any, quantize: bool, device: torch.device) -> nn.Module:
 
         new = Linear4bit(inputs, outputs, False, torch.float32, False, "nf4", device="meta")
         new.weight = Params4bit(
-            weight, False, blocksize=block, compress_statistics=False, quant_type="nf4", module=new
+            weight.float(),
+            False,
+            blocksize=block,
+            compress_statistics=False,
+            quant_type="nf4",
+            module=new,
         )
         new.support_avx512bf16_for_cpu = False  # it would repack the weights for inference only
         new.bias = layer.bias
         new = new.to(device)
     else:
-        new = nn.Linear(inputs, outputs, False, device="meta")
-        new.weight, new.bias = nn.Parameter(weight), layer.bias
+        new = (nn.Linear if held == torch.float32 else _HalfLinear)(inputs, outputs, False, "meta")
+        new.weight, new.bias = nn.Parameter(weight.to(held)), layer.bias
     new.was_transposed = transposed
     return new
 

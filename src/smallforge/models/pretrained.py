@@ -13,9 +13,21 @@ from smallforge.models.language_model import Features, LanguageModel
 from smallforge.models.library_attention import guard_attention
 from smallforge.system.errors import InputError, first_line
 
+_CACHE_NAMES = ("cache", "past_key_values")
+"""As the library's newer and older versions call it."""
+_ATTENTION = {"full_attention", "sliding_attention"}
+_LEAST_SAVED = 64
+"""Tokens, below which a second pass through the layers costs more than it saves."""
 
-def load_pretrained(name: str, dropout: float, trusted: bool = False) -> "Pretrained":
-    """Only a `trusted` model may use kernels from the Hub. None brings code of its own."""
+
+def load_pretrained(
+    name: str, dropout: float, trusted: bool = False, *, as_stored: bool = False
+) -> "Pretrained":
+    """Only a `trusted` model may use kernels from the Hub. None brings code of its own.
+
+    `as_stored` is for adapters, which convert a layer at a time: the weights keep the precision of
+    their file, so that a float32 copy of all of them never exists.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
     from transformers.utils import logging
 
@@ -24,12 +36,17 @@ def load_pretrained(name: str, dropout: float, trusted: bool = False) -> "Pretra
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if not trusted:
             forbid_hub_kernels(config)
+        config.dtype = None  # so that `auto` goes by the weights themselves
         module = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, trust_remote_code=False
+            name,
+            config=config,
+            dtype="auto" if as_stored else torch.float32,
+            trust_remote_code=False,
         )
     except (OSError, ValueError) as error:
         cause = first_line(error)
         raise InputError(f"{name} cannot be loaded as a causal language model: {cause}") from None
+    module.config.dtype = torch.float32  # what it computes in
     return Pretrained(module, dropout)
 
 
@@ -58,7 +75,13 @@ class Pretrained(LanguageModel):
         guard_attention()
         self.module = module.eval()
         self.longest = self.window = getattr(module.config, "max_position_embeddings", None)
-        self.caches = "past_key_values" in inspect.signature(module.forward).parameters
+        accepted = inspect.signature(module.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in accepted), "")
+        self.caches = bool(self._cache_name)
+        kinds = set(getattr(module.config, "layer_types", None) or ["full_attention"])
+        self._stateful = getattr(module, "_is_stateful", False) or not kinds <= _ATTENTION
+        plain = kinds == {"full_attention"} and not self._stateful
+        self.shares_beginnings = self.caches and plain and not dropout
         self.identity = nn.Identity()
         self._apart = self._head_is_last()
         for layer in module.modules():
@@ -101,6 +124,8 @@ class Pretrained(LanguageModel):
         was."""
         old = len(self.module.get_input_embeddings().weight)
         if size > old:
+            for layer in (self.module.get_input_embeddings(), self.module.get_output_embeddings()):
+                layer.float()
             self.module.resize_token_embeddings(size, mean_resizing=False)
             for layer in (self.module.get_input_embeddings(), self.module.get_output_embeddings()):
                 layer.weight.data[old:] = layer.weight.data[:old].mean(dim=0)
@@ -108,13 +133,37 @@ class Pretrained(LanguageModel):
     def features(
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
     ) -> Features:
+        if cache is None and (shared := self._shared_beginning(ids)):
+            return self._read_in_two(ids, shared)
+        if cache is not None and cache.foreign is not None and self._stateful and ids.shape[1] > 1:
+            # The library's recurrent layers may go on from their state by one token only.
+            states = [self.features(column, cache).states for column in ids.split(1, dim=1)]
+            return Features(torch.cat(states, dim=1))
         new, keywords = ids.shape[1], dict[str, Any](use_cache=False)
         advance(cache, new)
         if cache is not None and self.caches:
-            keywords = {"use_cache": True, "past_key_values": cache.foreign}
+            keywords = {"use_cache": True, self._cache_name: cache.foreign}
         elif cache is not None:
             ids = cache.reread(ids)
         output = (self.module.base_model if self._apart else self.module)(input_ids=ids, **keywords)
         if cache is not None and self.caches:
-            cache.foreign = output.past_key_values
+            cache.foreign = getattr(output, self._cache_name)
         return Features((output[0] if self._apart else output.logits)[:, -new:])
+
+    def _shared_beginning(self, ids: Tensor) -> int:
+        """How many first positions are alike in all rows, if it pays to read them once.
+
+        A GPU would have to stop for the answer, and gains little on rows so few and short.
+        """
+        if not (self.shares_beginnings and ids.is_cpu):
+            return 0
+        shared = int((ids[:, :-1] == ids[:1, :-1]).all(dim=0).cumprod(dim=0).sum())
+        return shared if shared * (len(ids) - 1) >= max(_LEAST_SAVED, ids.numel() / 10) else 0
+
+    def _read_in_two(self, ids: Tensor, shared: int) -> Features:
+        """The gradient reaches the beginning through the cache, summed over the rows."""
+        cache: Any = Cache()
+        first = self.features(ids[:1, :shared], cache).states
+        cache.foreign.reorder_cache(ids.new_zeros(len(ids)))
+        rest = self.features(ids[:, shared:], cache).states
+        return Features(torch.cat([first.expand(len(ids), -1, -1), rest], dim=1))

@@ -17,6 +17,7 @@ from smallforge.runs.folder import WEIGHTS, RunFolder
 from smallforge.runs.record import Origin, RunRecord
 from smallforge.runs.tensors import Damaged, Tensors, checksum, load_into, read_tensors, weights_of
 from smallforge.system.errors import InputError
+from smallforge.system.machine import Machine
 
 
 def stored_tensors(model: LanguageModel, settings: Settings) -> Tensors:
@@ -42,6 +43,7 @@ def assemble(
     vocabulary: Vocabulary,
     origin: Origin,
     device: torch.device,
+    held: torch.dtype = torch.float32,
 ) -> LanguageModel:
     """The run's model, ready for `stored_tensors` to be loaded into it."""
     if not settings.lora.enabled:
@@ -49,17 +51,30 @@ def assemble(
     model: LanguageModel
     if origin.base_checksum:
         dropout = settings.model.options.get("dropout", 0.0)
-        model = pretrained = load_pretrained(settings.base.path or "", dropout)
-        if checksum(weights_of(model.core)) != origin.base_checksum:
+        # A file of mixed precisions loads in one of them, and smallforge 0.1.0 took float32.
+        for as_stored in (True, False):
+            pretrained = load_pretrained(settings.base.path or "", dropout, as_stored=as_stored)
+            if checksum(weights_of(pretrained.core), widened=True) == origin.base_checksum:
+                break
+        else:
             raise InputError(
                 f"{settings.base.path} has changed since {folder.path} was trained on top of it. "
                 "Set base.path in its settings.yaml to a copy of the earlier weights."
             )
         pretrained.grow_vocabulary(vocabulary.size)
+        model = pretrained
     else:
         model = spec.build(settings, vocabulary)
         load_into(weights_of(model.core), read_tensors(folder.base)[0], folder.base)
-    return adapt(model, settings, vocabulary, origin, device)
+    return adapt(model, settings, vocabulary, origin, device, held)
+
+
+def held_precision(settings: Settings, machine: Machine) -> torch.dtype:
+    """Of frozen layers in training. A time budget chooses bfloat16 before the machine is told."""
+    is_bf16 = machine.dtype == torch.bfloat16 or (
+        settings.training.precision == "bf16" and machine.device.type == "cpu"
+    )
+    return torch.bfloat16 if is_bf16 else torch.float32
 
 
 def adapt(
@@ -68,9 +83,10 @@ def adapt(
     vocabulary: Vocabulary,
     origin: Origin,
     device: torch.device,
+    held: torch.dtype,
 ) -> LanguageModel:
     new_tokens = range(origin.first_new_token or vocabulary.size, vocabulary.size)
-    add_adapters(model.core, settings.lora, vocabulary.size, device, origin.fresh, new_tokens)
+    add_adapters(model.core, settings.lora, vocabulary.size, device, origin.fresh, new_tokens, held)
     return model.to(device)
 
 

@@ -80,7 +80,9 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
             f"{name} is neither a run folder nor a transformers model. Check the path."
         )
     name = str(path) if path.is_dir() else full_hub_name(name)
-    pretrained = load_pretrained(name, dropout, code.trusted)
+    narrow = settings.lora.quantize or settings.training.precision == "bf16"
+    as_stored = settings.lora.enabled and narrow
+    pretrained = load_pretrained(name, dropout, code.trusted, as_stored=as_stored)
     has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
     tokenizer = existing_tokenizer(name) if has_tokenizer else None
     vocabulary, licence = Vocabulary(tokenizer) if tokenizer else None, stated_licence(name)
@@ -120,7 +122,7 @@ def load_base(
         )
     if isinstance(model, Pretrained):
         if base.from_library and settings.lora.enabled:
-            record["base_checksum"] = checksum(weights_of(model.core))
+            record["base_checksum"] = checksum(weights_of(model.core), widened=True)
         model.grow_vocabulary(vocabulary.size)
         record["transformers"] = model.description
     own = weights_of(model.core)
@@ -129,7 +131,7 @@ def load_base(
     fresh = [name for name in own if reset and (name in by_token or ".ngrams." in name)]
     if isinstance(model, Pretrained):
         for name in fresh:
-            torch.nn.init.normal_(own[name], std=0.02)
+            own[name].data = torch.nn.init.normal_(own[name].data.float(), std=0.02)
     else:
         fresh += _load_matching(model, base, settings, by_token, fresh)
     base.weights = {}

@@ -24,11 +24,15 @@ class Damaged(InputError):
     pass
 
 
-def checksum(tensors: Mapping[str, Tensor], note: Any = None) -> str:
+def checksum(tensors: Mapping[str, Tensor], note: Any = None, *, widened: bool = False) -> str:
+    """`widened` takes half-precision tensors for the float32 ones that they equal."""
     digest = xxhash.xxh3_64(json.dumps(note).encode())
     for name in sorted(tensors):
         digest.update(f"{name}{tuple(tensors[name].shape)}".encode())
-        digest.update(tensors[name].detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        tensor = tensors[name].detach()
+        if widened and tensor.dtype in (torch.bfloat16, torch.float16):
+            tensor = tensor.float()
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

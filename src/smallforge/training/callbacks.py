@@ -180,9 +180,11 @@ class Progress(Callback):
         share = loop.progress
         left = (awake() - self.began[0]) * max(1 - share, 0) / (share - self.began[1])
         summary = f"step {row['step']}  loss {row['loss']:.3f}"
+        each = row["tokens_per_second"]
+        speed = f"{each:,.0f}" if each >= 100 else f"{each:.1f}"
         self.update(
             share,
-            f"{summary}  {row['tokens_per_second']:,.0f} {loop.task.unit}/s  {duration(left)} left",
+            f"{summary}  {speed} {loop.task.unit}/s  {duration(left)} left",
         )
         self._show_scores(summary, row)
 

@@ -10,7 +10,7 @@ from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import vocabulary_layers
 from smallforge.models.specs import ModelSpec
-from smallforge.runs.assembly import adapt
+from smallforge.runs.assembly import adapt, held_precision
 from smallforge.runs.bases import Base, load_base
 from smallforge.runs.record import Origin
 from smallforge.runs.tensors import Tensors, weights_of
@@ -46,4 +46,5 @@ def build_first(
         )
     if not origin.base_checksum:
         keep_base(weights_of(model.core))
-    return Built(adapt(model, settings, vocabulary, origin, machine.device), origin)
+    held = held_precision(settings, machine)
+    return Built(adapt(model, settings, vocabulary, origin, machine.device, held), origin)
