@@ -55,3 +55,12 @@ def test_a_released_name_imports(name):
     module, _, attribute = name.rpartition(".")
     found = getattr(importlib.import_module(f"smallforge.{module}"), attribute)
     assert found is getattr(importlib.import_module(found.__module__), attribute)
+
+
+def test_new_trials_of_a_stored_study_read_the_data_as_its_first_did():
+    options = {"size": "tiny", "max_steps": 1, "seq_len": 16, "output_dir": "study"}
+    smallforge.tune("text.txt", trials=1, **options)
+    first = Path("study/trial-0/settings.yaml")
+    first.write_text(first.read_text().replace("  reader_version: 2\n", ""))  # as in format 1
+    smallforge.tune("text.txt", trials=2, **options)
+    assert smallforge.load("study/trial-1").settings.data.reader_version == 1

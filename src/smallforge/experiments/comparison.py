@@ -28,6 +28,7 @@ from smallforge.planning.planner import Planner, gather_facts
 from smallforge.planning.timing import measure_speed
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
+from smallforge.runs.own_data import read_alike
 from smallforge.system.console import duration, log, quietly
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json, write_json
@@ -46,6 +47,8 @@ def compare(
     settings = absolute(settings)
     request = {"models": labels, "seeds": seeds, "lr_trials": rate_trials}
     request |= {"settings": settings.without("output.dir").flat(given_only=True)}
+    if named := settings.output.dir:
+        settings = read_alike(settings, RunFolder(named).path.glob("entrant-*/*"))
     entrants = [parse_entrant(label, _shared(settings), trust_code) for label in labels]
     if (size := settings.model.size) and not any(e.request.model.size == size for e in entrants):
         raise InputError(f"No entrant has the size {size}. `smallforge models` lists the sizes.")

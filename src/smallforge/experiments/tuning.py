@@ -23,6 +23,7 @@ from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
+from smallforge.runs.own_data import read_alike
 from smallforge.system.clock import awake
 from smallforge.system.console import log, quietly
 from smallforge.system.errors import (
@@ -148,6 +149,7 @@ class Tuning:
                     job.resume(folder.path, {}, hooks)
                 else:
                     request = validate(asked).add("budget", self._shape(asked, hooks))
+                    request = read_alike(request, self.folder.glob("trial-*"))
                     job.start(request, replace(hooks, started=awake()))
             scores = [
                 s

@@ -40,6 +40,8 @@ def enough_bytes(settings: Settings, source: Source, hardware: Hardware) -> int 
     if training.max_minutes:
         learns_merges = (settings.data.tokenizer or "").lower() not in ("char", "byte")
         per_second = 300_000 if learns_merges else 4_000_000
+        if settings.base.path:  # its template renders slowly, and it trains slower still
+            per_second = 100_000
         per_second *= 1 if hardware.device == "cpu" else 8
         return round(training.max_minutes * 60 * per_second) + 1
     if not source.streamed or training.epochs:

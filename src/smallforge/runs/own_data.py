@@ -1,5 +1,9 @@
 """The data that a run began with, read again and checked."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
+from smallforge.config.request import Request
 from smallforge.config.settings import DataSettings
 from smallforge.data.corpus import load_corpus
 from smallforge.data.stored import Corpus
@@ -26,3 +30,11 @@ def reload_corpus(
             f"or {otherwise}"
         )
     return corpus
+
+
+def read_alike(request: Request, runs: Iterable[Path]) -> Request:
+    """With the reader that `runs` began under, so that a new run among them gets their tokens."""
+    begun = (folder for folder in map(RunFolder, runs) if folder.record_file.is_file())
+    if (first := next(begun, None)) is None:
+        return request
+    return request.add("data", {"data.reader_version": first.read_settings().data.reader_version})

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from smallforge.config.request import Source
 from smallforge.config.settings import Count, Whole
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Origin(BaseModel):
