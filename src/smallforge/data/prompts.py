@@ -12,6 +12,7 @@ from smallforge.data.messages import Conversation, Fields
 from smallforge.data.pair_files import read_lines
 from smallforge.data.shapes import Shapes
 from smallforge.data.tables import Row, column_name
+from smallforge.system.console import log
 from smallforge.system.errors import InputError
 
 _COLUMNS = ("messages", "conversations", "instruction", "prompt", "text", "content")
@@ -31,6 +32,12 @@ def read_prompts(path: Path, data: DataSettings) -> list[Conversation]:
         prompts = [_asking(line, f"{path}, line {n}") for n, line in enumerate(lines, start=1)]
     if not prompts:
         raise InputError(f"{path} holds no prompts. Give one on each line, or a table of them.")
+    if empty := [
+        each.place for each in prompts if not each.messages[-1].get("content", "").strip()
+    ]:
+        log.warning(
+            "%d prompts are empty and are sent as they are, from %s on.", len(empty), empty[0]
+        )
     return prompts
 
 
