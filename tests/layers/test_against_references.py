@@ -12,7 +12,7 @@ from smallforge.layers.attention import causal_attention, product_attention
 from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
 from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
-from smallforge.layers.feedforward import convolved_linear, projection
+from smallforge.layers.feedforward import convolved_linear, projection, squared_relu
 from smallforge.layers.matrix_memory import chunked_memory, recurrent_memory
 from smallforge.layers.rotary import rotary_frequencies, rotate, rotation
 
@@ -186,3 +186,10 @@ def test_a_convolved_projection_equals_the_plain_product(length, width, outputs)
         with_gradients([convolved_linear(*inputs)], inputs),
         with_gradients([F.linear(*inputs)], inputs),
     )
+
+
+def test_the_squared_relu_and_its_gradient_equal_torchs():
+    x = torch.linspace(-2, 2, 9, requires_grad=True)
+    ours, theirs = squared_relu(x), F.relu(x) ** 2
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(y, x, x + 3) for y in (ours, theirs)))

@@ -155,6 +155,30 @@ def test_the_rate_follows_the_width_and_the_origin(options, spec, width, how, na
     assert chosen.source("optimizer.lr") == source
 
 
+@pytest.mark.parametrize(
+    ("passes", "steps_per_pass", "decay"), [(1, 3000, 0.1), (20, 500, 0.3), (500, 10, 5)]
+)
+def test_many_passes_raise_the_weight_decay(passes, steps_per_pass, decay):
+    chosen = defaults.choose_decay(resolve({"lr": 0.01}), passes, steps_per_pass)
+    assert chosen.optimizer.weight_decay == decay
+
+
+@pytest.mark.parametrize(
+    ("computer", "minutes", "tokens", "options", "expected"),
+    [
+        (TWO_CORES, 3, 10**7, {}, (5, 2048, 512)),
+        (TWO_CORES, 3, 10**7, {"seq_len": 50}, (5, 50, 512)),
+        (TWO_CORES, 3, 10**7, {"set": {"model.count_order": 0}}, (0, 2048, 512)),
+        (TWO_CORES, 3, 10**7, {"set": {"model.ngram_order": 0}}, (0, 0, 512)),
+        (H100, 240, 10**10, {}, (0, 0, None)),
+    ],
+)
+def test_counts_and_sampling_are_for_small_models(computer, minutes, tokens, options, expected):
+    spent, shape, _ = spend(computer, minutes, tokens, **options)
+    assert (shape.count_order, shape.recall, spent.draft.training.sampled_tokens) == expected
+    assert shape.count_rows * 8 < 17e6
+
+
 def test_a_request_cannot_be_changed():
     request = resolve({"lr": 0.1})
     fuller = request.add("data", {"optimizer.lr": 0.2, "training.seed": 5})

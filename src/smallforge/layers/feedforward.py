@@ -1,6 +1,7 @@
 """Projections, and the feed-forward networks built from them."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,27 @@ def projection(inputs: int, outputs: int, *, zero: bool = False) -> nn.Linear:
     return layer
 
 
+class _SquaredReLU(torch.autograd.Function):
+    """`F.relu(x) ** 2`, whose backward pass takes two sweeps where autograd's takes four."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(active := x.relu())
+        return active * active
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        scaled: Tensor = grad * ctx.saved_tensors[0]
+        return scaled.add_(scaled)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return (active := x.relu()) * active
+    squared: Tensor = _SquaredReLU.apply(x)
+    return squared
+
+
 class SquaredReLU(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -58,8 +80,7 @@ class SquaredReLU(nn.Module):
         self.down = projection(hidden, width, zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        active = F.relu(self.up(x))
-        out: Tensor = self.down(active * active)
+        out: Tensor = self.down(squared_relu(self.up(x)))
         return out
 
 

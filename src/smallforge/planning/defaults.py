@@ -9,6 +9,7 @@ from smallforge.data.batches import Examples
 from smallforge.data.sources import Source
 from smallforge.models.specs import TRANSFORMERS, ModelSpec
 from smallforge.planning.facts import Facts, Hardware
+from smallforge.planning.scaling import decay_a_step
 from smallforge.runs.bases import Base
 from smallforge.system.errors import InputError
 from smallforge.tasks.text import recall_of
@@ -119,6 +120,12 @@ def choose_optimizer(
     if draft.model.options.get("ngram_order", 0) > 1 and draft.optimizer.ngram_restart:
         draft = draft.add(draft.source("model.ngram_order"), {"training.order": "cyclic"})
     return draft
+
+
+def choose_decay(draft: Request, passes: float, steps_per_pass: int) -> Request:
+    decay = rounded(decay_a_step(passes, steps_per_pass) / draft.optimizer.lr)
+    raised = decay > draft.optimizer.weight_decay
+    return draft.add("budget", {"optimizer.weight_decay": decay}) if raised else draft
 
 
 def rounded(rate: float) -> float:

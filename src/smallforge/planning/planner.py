@@ -71,7 +71,7 @@ class Planner:
         build = self._build if facts.spec.sizes and not facts.base else lambda _: once()
         if self.check and facts.spec.runs_code:
             self.check(once().model, draft, vocabulary)
-        closing, crowding = None, 0.0
+        closing = None
         if minutes := draft.training.max_minutes:
 
             def seconds_left() -> float:
@@ -82,10 +82,6 @@ class Planner:
                 return measure_speed(build(trial).model, trial, facts, self.machine, seconds_left())
 
             draft, steps, closing = Budget(facts, measure, seconds_left).spend(draft)
-            per_pass = facts.examples(draft).steps_per_epoch(
-                draft.training, facts.micro_batches(draft)
-            )
-            crowding = 0.0 if facts.base else steps / per_pass / facts.task.safe_passes
         else:
             examples = facts.examples(draft)
             steps = int(defaults.expected_steps(draft, examples, facts.micro_batches(draft)))
@@ -93,14 +89,23 @@ class Planner:
         options = under("model", **facts.spec.spelled_out(draft, vocabulary.size))
         draft = draft.add("default", options).replace(options)  # `heads=0` becomes their number
         width, examples = width_of(built.model), facts.examples(draft)
-        passes = steps / examples.steps_per_epoch(draft.training, facts.micro_batches(draft))
+        per_pass = examples.steps_per_epoch(draft.training, facts.micro_batches(draft))
+        passes = steps / per_pass
+        crowding = passes / facts.task.safe_passes if minutes and not facts.base else 0.0
         draft = finetuning.choose_adapter_rate(draft, facts, width, steps)
         draft = finetuning.choose_rate(
             draft, facts, width, passes, lambda: self._loss(built.model, examples)
         )
+        # Many passes over text are met with weight decay, and otherwise with a lower rate.
+        untouched = all(map(draft.optimizer.is_open, ("weight_decay", "lr", "name")))
+        untouched &= not draft.lora.enabled
+        if decays := crowding and untouched and facts.corpus.kind == "text" and facts.spec.tuned:
+            crowding = min(crowding, 1)
         draft = defaults.choose_optimizer(
             draft, facts.spec, width, from_base=bool(facts.base), crowding=crowding
         )
+        if decays:
+            draft = defaults.choose_decay(draft, passes, per_pass)
         draft = defaults.choose_evaluation(draft, count_parameters(built.model.core)[0])
         if self.fewest_evaluations:
             draft = draft.add(

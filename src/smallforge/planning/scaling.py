@@ -1,6 +1,7 @@
 """How a model's shape, batch and regularisation follow from the tokens that it can be given.
 
-The constants come from `benchmarks/sweep.py` at the small end, and go on as published laws do.
+The forms follow published scaling laws. `benchmarks/sweep.py` tries the constants, and has only
+been run at the small end.
 """
 
 import math
@@ -42,6 +43,12 @@ def worth(tokens: float, data_tokens: int) -> float:
     """In fresh tokens, of training on `tokens` of a text that has `data_tokens`."""
     repeats = max(tokens / data_tokens - 1, 0)
     return min(tokens, data_tokens) * (1 - _USEFUL_REPEATS * math.expm1(-repeats / _USEFUL_REPEATS))
+
+
+def decay_a_step(passes: float, steps_per_pass: int) -> float:
+    """The share by which weights shrink in a step at the peak rate. With many passes they last
+    for less than one, so what the network keeps is what recurs in the text."""
+    return min(1.5 * min(passes / 9, 1) / steps_per_pass, 0.05)
 
 
 def is_fed(shape: Shape, tokens: float, data_tokens: int) -> bool:

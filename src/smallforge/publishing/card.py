@@ -25,6 +25,7 @@ _SCORES = {
     "val_longer_answer_accuracy": "accuracy of always choosing the longer answer",
     "val_valid_json": "valid JSON (greedy)",
 }
+_TABLE = " It holds the commonest n-grams of its training text, which can be read out of it."
 
 
 def model_card(folder: RunFolder) -> str:
@@ -49,12 +50,14 @@ def model_card(folder: RunFolder) -> str:
     head = {"pipeline_tag": task.pipeline_tag, "tags": ["smallforge"]}
     if record.transformers and REPOSITORY.fullmatch(settings.base.path or ""):
         head["base_model"] = settings.base.path or ""
+    order = settings.model.options.get("count_order")
+    table = _TABLE if isinstance(order, int) and order > 1 else ""
     return (
         f"---\n{yaml.safe_dump(head)}---\n\n"
         f"# A model trained with smallforge\n\n"
         f"{_origin(settings, record)}\n\n"
         f"It has {record.parameters:,} parameters. The best weights are those of step "
-        f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} {task.unit}.\n\n"
+        f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} {task.unit}.{table}\n\n"
         f"| on the validation data | score |\n| --- | --- |\n{scores}\n"
         f"## Settings\n\n{fence}yaml\n{listing}{fence}\n"
     )
