@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     chooser, context = random.Random(args.seed), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["smallforge.training.running", "peft", "bitsandbytes"])
+    context.set_forkserver_preload(["smallforge.jobs.execution", "peft", "bitsandbytes"])
 
     def start(folder: Path, options: dict) -> multiprocessing.Process:
         (process := context.Process(target=train, args=(folder, options))).start()

@@ -23,7 +23,7 @@ VALUES = (
     st.integers(-3, 9)
     | st.integers(min_value=2**31)
     | st.floats().filter(lambda value: not 9 < value < 2**31)
-    | st.sampled_from([10**400, str(10**400), "inf", "nan", "a\0b", "\udcff", "x" * 5000, 1e12])
+    | st.sampled_from([10**400, str(10**400), "inf", "nan", "a\0b", "\udcff", "x" * 5000, 1e30])
     | st.text(st.characters(exclude_characters="/*?[.~"), max_size=4).filter(
         lambda t: not t.isdigit()
     )
@@ -37,7 +37,11 @@ TEXT = [{"text": line} for line in prose(60).splitlines()]
 @example(("gpt", "model.feed_forward"), str(10**400))
 @example(("gpt", "training.epochs"), 1e308)
 @example(("gpt", "training.max_minutes"), 1e308)
-@example(("gpt", "optimizer.lr"), 1e12)
+@example(("gpt", "optimizer.lr"), 1e30)
+@example(("gpt", "training.epochs"), 1e30)
+@example(("gpt", "training.max_minutes"), 1e30)
+@example(("gpt", "optimizer.weight_decay"), 1e30)
+@example(("gpt", "lora.alpha"), 1e30)
 @example(("gpt", "training.batch_size"), 2**62)
 def test_a_value_trains_or_gets_a_message(place, value):
     model, key = place

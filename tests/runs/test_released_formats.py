@@ -25,6 +25,14 @@ def test_a_stored_run_scores_as_it_did_and_goes_on(name):
     assert smallforge.resume(name, max_steps=4).steps == 4
 
 
+@pytest.mark.parametrize("name", ["counts", "mixed", "preferences"])
+def test_a_run_of_format_2_scores_as_it_did_and_goes_on(name, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES.with_name("format-2"), "format-2"))
+    expected = json.loads(Path("losses.json").read_text())[name]
+    assert smallforge.load(name).evaluate()["loss"] == pytest.approx(expected, abs=1e-3)
+    assert smallforge.resume(name, max_steps=4).steps == 4
+
+
 def test_a_stored_run_goes_on_reading_its_data_by_the_rules_that_it_began_with():
     smallforge.resume("chat", max_steps=3)
     assert smallforge.load("chat").settings.data.reader_version == 1

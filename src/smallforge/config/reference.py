@@ -23,7 +23,7 @@ a run's `settings.yaml` has every value that it used.
 
 Sizes such as `batch_size`, `seq_len` and `vocab_size` go up to 2^24, `grad_accum` to 2^16,
 `lora.rank` to 2^14, an architecture's options to 2^31, other whole numbers to 2^63, and other
-numbers to 10^12.
+numbers to 10^30.
 
 This page is generated: `python -m smallforge.config.reference > docs/settings.md`.
 """

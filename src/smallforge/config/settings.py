@@ -11,8 +11,8 @@ Count = Annotated[int, Field(gt=0, lt=2**63)]
 Whole = Annotated[int, Field(ge=0, lt=2**63)]
 Size = Annotated[int, Field(gt=0, le=LARGEST_SIZE)]
 """Of something that takes memory."""
-Positive = Annotated[float, Field(gt=0, le=1e12)]
-NonNegative = Annotated[float, Field(ge=0, le=1e12)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
+NonNegative = Annotated[float, Field(ge=0, le=1e30)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 MOST_DATASETS = 2000
 
