@@ -1,7 +1,7 @@
 """One baseline of `quality.py`, as a process of its own. It gets its tokens as smallforge does.
 
 python benchmarks/baselines.py counting TRAIN VAL --tokenizer bpe:16384
-python benchmarks/baselines.py transformer TRAIN VAL --minutes 3 --shape 2 128 8 128 0.5
+python benchmarks/baselines.py transformer TRAIN VAL --minutes 3 --shape 2 128 8 128 1
 """
 
 import argparse

@@ -26,8 +26,8 @@ OURS = {
     "no-table": ["--set", "model.count_order=0"],
     "network": ["--set", "model.count_order=0", "--set", "model.recall=0"],
 }
-TUNED = "4096,2,128,8,128,0.5"
-"""The best transformer found for three minutes of two cores on 24 MB of novels."""
+TUNED = "4096,2,128,8,128,1"
+"""The best of nine transformers that were tried on 24 MB of novels, in shorter runs."""
 
 
 def megabytes(folder: Path) -> float:

@@ -59,3 +59,5 @@ def test_under_a_time_budget_the_models_that_are_reported_are_those_that_were_tr
     for number, result in enumerate(outcome["results"], 1):
         run = smallforge.load(Path(outcome["output_dir"], f"entrant-{number}", "seed-0"))
         assert sum(weight.numel() for weight in run.model.parameters()) == result["parameters"]
+        plan = run.settings  # nothing that a user's class would go without
+        assert (plan.training.sampled_tokens, plan.model.options["recall"]) == (0, 0)

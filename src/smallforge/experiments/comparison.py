@@ -97,6 +97,7 @@ def _shared(settings: Request) -> Request:
     return settings.add(
         "default",
         under("training", batch_size=training.batch_size, precision=training.precision)
+        | {"training.sampled_tokens": 0}
         | under("evaluation", every=0, max_tokens=None)
         | {"training.allow_leak": True, "optimizer.hold_ratio": 0.0, "output.keep_last": 1},
     )

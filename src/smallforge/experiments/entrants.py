@@ -62,7 +62,7 @@ def parse_entrant(label: str, shared: Request, trust_code: bool) -> Entrant:
     spec = spec_of(request.model.name)
     if spec.takes_ngrams:
         request = request.replace(under("model", **{"ngram_order": 0} | common))
-    elif common.get("ngram_order"):
+    elif any(map(common.get, ("ngram_order", "count_order", "recall"))):
         raise InputError(f"{label} cannot have n-grams, and they go to all entrants or to none.")
     if shared.model.size in spec.sizes and not trained:
         request = request.replace({"model.size": shared.model.size})

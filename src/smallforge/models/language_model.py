@@ -37,7 +37,7 @@ class ModelConfig:
     recall_order: int = RECALLED_LENGTHS
 
     def __post_init__(self) -> None:
-        for name in ("vocab_size", "context", "width", "layers", "ngram_rows"):
+        for name in ("vocab_size", "context", "width", "layers", "ngram_rows", "count_rows"):
             require(getattr(self, name) > 0, f"{name} must be above 0")
         for name in ("dropout", "ngram_dropout"):
             require(0 <= getattr(self, name) < 1, f"{name} must be at least 0 and below 1")
