@@ -69,7 +69,7 @@ def test_a_split_is_told_by_its_names(files, train, val):
 def test_validation_data_that_is_named_replaces_the_folders_own():
     listing = list_files(folder("train.txt val.txt"), DataSettings(val_dataset="other.txt"))
     assert (names(listing.files), listing.val_files) == ("train.txt", [])
-    assert listing.account() == ["Left out 1 of d as validation data: val.txt."]
+    assert listing.account() == ["Left out 1 of the files of d as validation data: val.txt."]
 
 
 def test_a_folder_of_aligned_files_is_a_split():
@@ -96,7 +96,9 @@ def test_a_table_among_notes_is_left_out_and_named(name, content):
     listing = list_files(folder({"a.txt": "A", "README.md": "B", name: content}), DataSettings())
     assert names(listing.files) == "README.md a.txt"
     [line] = listing.account()
-    assert line.startswith(f"Left out 1 of d as holding no rows to learn from: {name}.")
+    assert line.startswith(
+        f"Left out 1 of the files of d as holding no rows to learn from: {name}."
+    )
 
 
 @pytest.mark.parametrize(

@@ -83,9 +83,9 @@ def test_a_finetune_resumes_exactly_reloads_and_merges(bases, chats, name, mode)
 def test_a_base_in_bfloat16_trains_as_its_float32_copy_does(bases, chats, mode):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(bases / "llama", dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(bases / "stock-llama", dtype=torch.bfloat16)
     for name, dtype in {"half": torch.bfloat16, "full": torch.float32}.items():
-        shutil.copytree(bases / "llama", name)
+        shutil.copytree(bases / "stock-llama", name)
         model.to(dtype).save_pretrained(name)
     options = TUNE | mode | {"dataset": chats, "max_steps": 3}
     smallforge.train(base="full", output_dir="whole", **options)

@@ -46,7 +46,8 @@ class Listing:
             )
             more = f" and {len(paths) - _SHOWN:,} more" if len(paths) > _SHOWN else ""
             why = f" {self.refusals[paths[0]]}" if paths[0] in self.refusals else ""
-            lines.append(f"Left out {len(paths):,} of {self.spec} as {reason}: {names}{more}.{why}")
+            some = f"{len(paths):,} of the files of {self.spec}"
+            lines.append(f"Left out {some} as {reason}: {names}{more}.{why}")
         return lines
 
 

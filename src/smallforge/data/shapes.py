@@ -49,9 +49,7 @@ class Shapes:
             self.advice = _ACCEPTED
         self.named, self._version = bool(named), data.reader_version
         self._own = [] if named or data.reader_version == 1 else own_shapes()
-        self.advice += "".join(
-            f" A task of its own reads {' with '.join(s.columns)}." for s in self._own
-        )
+        self.advice += "".join(f" Also accepted: {' with '.join(s.columns)}." for s in self._own)
         self._left_out: Counter[str] = Counter()
         ignored = data.ignore_fields
         self._ignored = frozenset(
