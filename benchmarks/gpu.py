@@ -1,6 +1,6 @@
 """Each architecture's speed on a GPU, beside plain compiled PyTorch. It needs no network.
 
-    python benchmarks/gpu.py [NAME ...] [--peak-tflops 989]
+    python benchmarks/gpu.py [NAME ...] [--batch N] [--peak-tflops 989]
 
 A step is the loop's own: fetching the batch, both passes, clipping, Muon and AdamW, reading the
 figures, and on every tenth step the accuracy and entropy for the log.
@@ -114,7 +114,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="token-loop, plain or an architecture; else all")
     parser.add_argument("--peak-tflops", type=float, default=989, help="dense bfloat16; an H100's")
+    parser.add_argument("--batch", type=int, help="sequences a step, for every architecture")
     arguments = parser.parse_args()
+    for name, (size, batch, length) in SHAPES.items():
+        SHAPES[name] = size, arguments.batch or batch, length
     peak, deadline = arguments.peak_tflops * 1e12, time.monotonic() + 420
     parts = {"token-loop": cozet_against_its_token_loop, "plain": partial(plain, peak)}
     parts |= {name: partial(architecture, name, peak) for name in SHAPES}
