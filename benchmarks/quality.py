@@ -97,7 +97,7 @@ def main() -> None:
     parser.add_argument("--grammar", type=Path, help="JSON lines of sentence_good, sentence_bad")
     parser.add_argument("--test", action="store_true", help="also score smallforge on test.txt")
     parser.add_argument("--keep", type=Path, help="a folder for smallforge's runs")
-    parser.add_argument("--counting-vocabulary", type=int, default=32768)
+    parser.add_argument("--counting-vocabulary", type=int, default=16384)
     parser.add_argument(
         "--transformer", default=TUNED, metavar="VOCABULARY,LAYERS,WIDTH,BATCH,LENGTH,RATE[,DECAY]"
     )
