@@ -1,7 +1,7 @@
 """How a model's shape, batch and regularisation follow from the tokens that it can be given.
 
-The forms follow published scaling laws. `benchmarks/sweep.py` tries the constants, and has only
-been run at the small end.
+The forms follow published scaling laws. The decay is fitted to `benchmarks/sweep.py`, which can
+try the other constants too.
 """
 
 import math
