@@ -1,7 +1,6 @@
 """Prompts to answer: the lines of a text, or the rows of a table."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +51,6 @@ def as_prompts(items: Any) -> list[Conversation]:
         )
         for n, item in enumerate(items, start=1)
     ]
-
-
-def question_of(conversation: Conversation) -> Conversation:
-    """Without its last answer and what follows that."""
-    roles = [message["role"] for message in conversation.messages]
-    last = len(roles) - 1 - roles[::-1].index("assistant")
-    return replace(conversation, messages=conversation.messages[:last])
 
 
 def _asking(text: str, place: str) -> Conversation:
