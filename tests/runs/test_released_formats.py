@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import ROOT
 
 import smallforge
@@ -72,3 +73,15 @@ def test_new_trials_of_a_stored_study_read_the_data_as_its_first_did():
     first.write_text(first.read_text().replace("  reader_version: 2\n", ""))  # as in format 1
     smallforge.tune("text.txt", trials=2, **options)
     assert smallforge.load("study/trial-1").settings.data.reader_version == 1
+
+
+def test_a_stored_own_class_may_have_an_option_named_like_one_of_ours():
+    options = {"tokenizer": "byte", "max_steps": 1, "seq_len": 16, "allow_leak": True}
+    table = torch.nn.Embedding(260, 260)
+    smallforge.train(
+        "text.txt", model=table, output_dir="own", set={"model.ngram_order": 3}, **options
+    )
+    record = json.loads(Path("own/run.json").read_text())
+    del record["table_parameters"]  # as in format 1
+    Path("own/run.json").write_text(json.dumps(record))
+    assert smallforge.resume("own", model=table).table_parameters == 0

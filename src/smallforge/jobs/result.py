@@ -76,7 +76,7 @@ def summarise(folder: RunFolder) -> Result:
 
 
 def _table_size(settings: Settings) -> int:
-    """For format 1, which does not record it."""
+    """For format 1, which does not record it. A user's class may mean anything by these names."""
     options = settings.model.options
-    order = options.get("ngram_order", 0)
+    order = 0 if ":" in settings.model.name else options.get("ngram_order", 0)
     return (order - 1) * options["ngram_rows"] * options["width"] if order > 1 else 0
