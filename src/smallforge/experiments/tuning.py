@@ -88,13 +88,15 @@ class Tuning:
     def _search(self, trials: int) -> dict[str, Any]:
         for trial in self._abandoned():
             self._attempt(trial)
-        while len(self._counted()) < trials:
-            # Seeded by the trial's number, so that neither a restart nor a second worker
-            # repeats one.
-            self.study.sampler = optuna.samplers.TPESampler(
-                seed=(self.seed * 9973 + len(self.study.trials)) % 2**32
-            )
+        while True:
+            # Counting, seeding and asking are one step, or two workers would draw the same values.
             with FileLock(self.folder / "study.guard"):
+                if len(self._counted()) >= trials:
+                    break
+                # Seeded by the trial's number, so that a restart repeats none.
+                self.study.sampler = optuna.samplers.TPESampler(
+                    seed=(self.seed * 9973 + len(self.study.trials)) % 2**32
+                )
                 trial = self.study.ask(self.space)
                 held = self._lock_of(trial.number).acquire()
             with held:
