@@ -88,7 +88,7 @@ class DataSettings(Section):
     split: str = "train"
     """The split of a Hub data set to train on."""
     max_bytes: Count | None = None
-    """Read no more of each data set than this."""
+    """Train on no more of each data set than this."""
     encoding: str = "utf-8"
     """The encoding of text files."""
     text_column: str | None = None

@@ -117,6 +117,7 @@ def _tokenise(
             log.warning("%s", note)
         names = {"train": source.name, "val": (val or source).name}
         stored = [each._replace(name=names[side]) for side, each in sides.items()]
+        stored[-1] = stored[-1]._replace(cut_short=meta.get("val_cut_short", False))
         kind, fingerprint = meta["kind"], meta["fingerprint"]
         corpora.append(
             Corpus(kind, vocabulary, stored[0], stored[-1], fingerprint, folder, data.max_bytes)
@@ -145,4 +146,5 @@ def _write(
         for folder, each in zip(folders, divided, strict=True):
             folder.parent.mkdir(exist_ok=True)
             write_tokens(folder, each.parts, vocabulary, kind_of(each.main, data), each.notes)
-            write_json(folder / META, read_json(folder / META) | {"tokenizer": spec})
+            more = {"tokenizer": spec, "val_cut_short": each.val_cut_short}
+            write_json(folder / META, read_json(folder / META) | more)

@@ -13,6 +13,8 @@ from smallforge.system.console import megabytes
 from smallforge.system.errors import InputError
 
 BOTH: tuple[Side, ...] = ("train", "val")
+_HELD_OUT_OF = round(VAL_BYTES / VAL_FRACTION)
+"""A source that is read only in part holds out of this much of it, whatever that part is."""
 
 
 class Member(NamedTuple):
@@ -29,6 +31,7 @@ class Divided:
     main: Spool
     parts: dict[str, Part]
     notes: list[str]
+    val_cut_short: bool = False
 
 
 def divide(
@@ -36,18 +39,22 @@ def divide(
 ) -> list[Divided]:
     """No source trains on a row that any of them validates on."""
     for_training = any("train" in member.sides for member in members)
-    val_bytes = data.max_bytes and max(data.max_bytes // 2, VAL_BYTES // 2)
+    val_bytes = data.max_bytes and VAL_BYTES
+    if data.max_bytes and data.reader_version == 1:
+        val_bytes = max(data.max_bytes // 2, VAL_BYTES // 2)
     divided = []
     for source, sides, own_val in members:
-        main = spool(source, val_bytes if for_training and sides == ("val",) else data.max_bytes)
+        validates = for_training and sides == ("val",)
+        main = spool(source, val_bytes if validates else data.max_bytes)
         val = spool(own_val, val_bytes) if own_val else None
         parts: dict[str, Part] = dict.fromkeys(sides, (main, "train"))
+        notes, cut_short = _notes(main, validates), validates and main.cut_short
         if val:
             parts["val"] = val, "train"
+            notes, cut_short = notes + _notes(val, True), val.cut_short
         elif sides == BOTH:
-            _hold_out(main, source, data)
-            parts["val"] = main, "val"
-        divided.append(Divided(main, parts, [*_notes(main), *(_notes(val) if val else ())]))
+            parts["val"] = _hold_out(main, source, data, spool), "val"
+        divided.append(Divided(main, parts, notes, cut_short))
     trained = [each for each in divided if "train" in each.parts]
     held = [each.parts["val"] for each in divided if "val" in each.parts]
     for val, side in held:
@@ -61,18 +68,29 @@ def divide(
             raise InputError(
                 f"Of {odd.name} and {val.name}, only one holds {kind}. Give data of one kind."
             )
-        others = [each for each in trained if each.main is not val]
+        others = [each for each in trained if each.parts.get("val") != (val, "val")]
         digests = val.digests(side) if others else set()
         for each in others:
             each.notes += _leave_out(each.main, digests, val.name)
     return divided
 
 
-def _hold_out(main: Spool, source: Source, data: DataSettings) -> None:
+def _hold_out(
+    main: Spool, source: Source, data: DataSettings, spool: Callable[[Source, int | None], Spool]
+) -> Spool:
+    """Returns the spool that has the validation side. That of a source which was cut short is
+    read on its own, so that runs with different budgets are scored on the same text."""
     if source.streamed and main.kinds.total() > 1:
         main.hold_out_first(data.val_rows)
-    else:
-        main.hold_out(data.val_fraction or min(VAL_FRACTION, VAL_BYTES / main.bytes))
+        return main
+    held = main
+    if main.cut_short and source.size and data.reader_version > 1:
+        fixed = spool(source, _HELD_OUT_OF)
+        held = fixed if (fixed.is_text, fixed.own_kinds) == (main.is_text, main.own_kinds) else main
+    held.hold_out(data.val_fraction or min(VAL_FRACTION, VAL_BYTES / held.bytes))
+    if held is not main:
+        main.avoid(held)
+    return held
 
 
 def _leave_out(main: Spool, digests: set[int], name: str) -> list[str]:
@@ -82,13 +100,13 @@ def _leave_out(main: Spool, digests: set[int], name: str) -> list[str]:
     return [f"Left out {shared:,} rows or files of {main.name} that {name} has too."] * bool(shared)
 
 
-def _notes(spool: Spool) -> list[str]:
+def _notes(spool: Spool, validates: bool) -> list[str]:
     notes = list(spool.notes)
     if spool.empty:
         notes.append(f"Left out {spool.empty:,} empty rows or files of {spool.name}.")
     if spool.cut_short:
-        notes.append(
-            f"Read only the first {megabytes(spool.bytes)} of {spool.name}. "
-            "For more, raise data.max_bytes."
+        more = (
+            "`smallforge eval` scores it all." if validates else "For more, raise data.max_bytes."
         )
+        notes.append(f"Read only the first {megabytes(spool.bytes)} of {spool.name}. {more}")
     return notes

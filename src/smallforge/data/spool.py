@@ -57,6 +57,7 @@ class Spool:
         self._threshold = 0
         self._cut_files = self._cut_all = False
         self._left_out: set[int] = set()
+        self._gaps: dict[tuple[str, int], tuple[int, int]] = {}
         expected = min(filter(None, (source.size, max_bytes)), default=None)
         with progress("Reading") as update:
             for item in self._documents_apart(source.items()):
@@ -175,6 +176,17 @@ class Spool:
                 "Add rows, or pass --val-dataset."
             )
 
+    def avoid(self, other: "Spool") -> None:
+        """Train on nothing that `other`, which has read more or less of the source, holds out.
+
+        Both have each record at the same place. A copy further on is known by its digest.
+        """
+        held = {stop: start for start, stop, _ in other._ranges("val")}
+        for record in other.records():
+            if (start := held.get(record.start + record.size)) is not None:
+                gap = start - record.start, record.size
+                self._gaps["at", record.start] = self._gaps["digest", record.digest] = gap
+
     def hold_out_first(self, rows: int) -> None:
         rows = min(rows, max(self.kinds.total() // 5, 1))
         self._held = {record.digest for _, record in zip(range(rows), self.records(), strict=False)}
@@ -211,6 +223,15 @@ class Spool:
             if record.digest in self._left_out:
                 continue
             cut = end = record.start + record.size
+            if gap := self._gaps.get(
+                ("at", record.start), self._gaps.get(("digest", record.digest))
+            ):
+                around = (
+                    (record.start, min(record.start + gap[0], end)),
+                    (record.start + gap[1], end),
+                )
+                yield from ((a, b, record.kind) for a, b in around if a < b and side == "train")
+                continue
             if self._gives_tail(record):
                 cut -= round(record.size * self._fraction)
                 cut += _first_break(self._read(cut, min(200, (end - cut) // 2 + 3, end - cut)))

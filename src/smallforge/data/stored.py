@@ -21,6 +21,8 @@ class Stored(NamedTuple):
     ids: Ids
     mask: Ids | None = None
     rows: Ids | None = None
+    cut_short: bool = False
+    """Whether it is only the beginning of the validation data that was named."""
 
 
 @dataclass
