@@ -1,13 +1,17 @@
 import json
+import threading
 from pathlib import Path
 
 import optuna
 import pytest
-from helpers import TINY, launch, log_of, wait_for
+import torch
+from helpers import TINY, launch, log_of, wait_for, write_rows
 
 import smallforge
 from smallforge import InputError
 from smallforge.config.layering import resolve
+from smallforge.experiments.search_space import default_space
+from smallforge.experiments.tuning import Tuning
 from smallforge.runs.folder import RunFolder
 
 SHORT = TINY | {"max_steps": 16}
@@ -22,6 +26,53 @@ def test_a_study_prunes_and_its_config_trains_the_best_again(cli, text):
     again = cli("train", config=outcome["config"], json=True).json
     assert again["val_loss"] == pytest.approx(outcome["best_value"])
     assert "Pruning saved" in smallforge.report("study").read_text()
+
+
+def test_the_winner_and_the_defaults_are_scored_on_text_that_chose_neither(text):
+    Path("val.txt").write_text("the red cat sees" * 4 + "zzzz qqqq xxxx .." * 3 + "z" * 13)
+    Path("space.yaml").write_text("optimizer.lr: [1e-4]")
+    options = SHORT | {"val_dataset": "val.txt", "tokenizer": "byte", "space": "space.yaml"}
+    outcome = smallforge.tune(text, trials=1, output_dir="study", **options)
+    found = outcome["confirmation"]
+    for name, folder in (("winner", "trial-0"), ("defaults", "defaults")):
+        run = smallforge.load(f"study/{folder}")
+        ids = torch.tensor([*Path("val.txt").read_bytes(), run.tokenizer.eos_id])
+        logits = run.model(ids[:-1].view(8, 16)).logits
+        losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[1:], reduction="none")
+        assert found[name] == pytest.approx(losses[64:].mean().item(), rel=1e-4)
+        if name == "winner":
+            assert outcome["best_value"] == pytest.approx(losses[:64].mean().item(), rel=1e-4)
+    assert run.settings.optimizer.lr == 0.015
+    assert "did not choose it" in smallforge.report("study").read_text()
+
+
+def test_a_study_with_one_validation_row_or_of_format_1_scores_all_and_says_so(cli, text, chats):
+    write_rows(Path("one.jsonl"), [{"instruction": "red", "output": "cat"}])
+    options = TINY | {"max_steps": 1, "seq_len": 200, "trials": 1}
+    shown = cli("tune", dataset=chats, val_dataset="one.jsonl", output_dir="short", **options)
+    assert (shown.status, "not scored on other text" in shown.out) == (0, True)
+    Path("old").mkdir()
+    Path("old/study.started").touch()
+    study = optuna.create_study(storage="sqlite:///old/study.db", study_name="study")
+    study.tell(study.ask(), state=optuna.trial.TrialState.FAIL)
+    outcome = smallforge.tune(text, output_dir="old", **options | {"trials": 2})
+    assert outcome["confirmation"] is None
+    assert RunFolder("old/trial-1").read_settings().evaluation.part == "all"
+
+
+def test_a_worker_with_nothing_to_do_waits_for_the_last_trial_and_takes_it_over(text):
+    settings = resolve(SHORT | {"dataset": str(text), "output_dir": "study"})
+    tuning = Tuning(settings, default_space(settings), None, "study", False)
+    taken = threading.Event()
+
+    def other_worker():
+        with tuning._lock_of(tuning.study.ask(tuning.space).number):
+            taken.set()
+            threading.Event().wait(0.5)  # the outcome is the same whenever it dies
+
+    threading.Thread(target=other_worker).start()
+    taken.wait()
+    assert [trial["state"] for trial in tuning.run(1)["trials"]] == ["complete"]
 
 
 def test_a_trial_that_diverges_or_is_too_large_fails_alone(text):
@@ -47,8 +98,11 @@ def test_a_killed_study_goes_on_and_two_workers_share_one(text):
     process.kill()
     process.communicate()
     first_row = log_of("study/trial-0")[0]
+    printed = []
     for worker in [launch("tune", trials=5, **options) for _ in range(2)]:
         assert worker.communicate()[0], worker.communicate()
+        printed.append(json.loads(worker.communicate()[0]))
+    assert printed[0] == printed[1] == json.loads(Path("study/study.json").read_text())
     trials = json.loads(Path("study/study.json").read_text())["trials"]
     assert (trials[0]["state"], log_of("study/trial-0")[0]) == ("complete", first_row)
     assert len({trial["params"]["optimizer.lr"] for trial in trials}) == len(trials) == 5

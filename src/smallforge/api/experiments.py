@@ -48,16 +48,22 @@ def probe(
     trials: int = 16,
     form: str = "text",
     pairs: Sequence[int] = (4, 8, 16, 32),
+    match: int = 50,
+    max_new_tokens: int = 256,
+    temperature: float = 0.8,
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """`needle`, `recall` or `length`. A run keeps the result, for its report."""
+    """`needle`, `recall`, `length` or `copying`. A run keeps the result, for its report."""
     from smallforge.experiments import probes
     from smallforge.experiments.subject import is_trained, open_subject
+    from smallforge.inference.sampling import Sampling
     from smallforge.system.machine import Machine
 
-    if kind not in ("needle", "recall", "length") or trials < 2:
-        raise InputError("The probes are needle, recall and length, and --trials is 2 or more.")
+    if kind not in ("needle", "recall", "length", "copying") or trials < 2:
+        raise InputError(
+            "The probes are needle, recall, length and copying, and --trials is 2 or more."
+        )
     settings = resolve(options | {"model": model})
     if kind == "recall" and not is_trained(str(model)):
         small = {
@@ -73,11 +79,16 @@ def probe(
         result = probes.needle(subject, settings, machine, trials, form)
     elif kind == "length":
         result = probes.length(subject, settings, machine, trials)
+    elif kind == "copying":
+        sampling = Sampling(max_new_tokens, temperature, seed=settings.training.seed)
+        result = probes.copying(subject, settings, machine, trials, match, sampling)
     else:
         result = probes.recall(subject, settings, machine, list(pairs))
     result = {"probe": kind, **result}
     if subject.folder:
-        write_json(subject.folder.path / "probes" / f"{kind}.json", result)
+        # A run and its report get shared, and the examples are the user's training text.
+        kept = {key: value for key, value in result.items() if key != "examples"}
+        write_json(subject.folder.path / "probes" / f"{kind}.json", kept)
     return result
 
 
@@ -87,15 +98,21 @@ def compare(
     *,
     seeds: int = 3,
     lr_trials: int = 3,
+    sizes: str | Sequence[str] | None = None,
     trust_code: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
-    """Train each model with the same care, and judge it against the first."""
+    """Train each model with the same care, and judge it against the first.
+
+    `sizes` repeats that at each, as `"tiny,mini"` or `["2x64", "4x128"]`.
+    """
+    typed = sizes if isinstance(sizes, str) else ",".join(map(str, sizes or ()))
+    named = list(dict.fromkeys(typed.lower().replace(",", " ").split()))
     settings = settings_of(dataset, None, options, trust_code)
     from smallforge.experiments import comparison
 
     return comparison.compare(
-        [str(model) for model in models], settings, seeds, lr_trials, trust_code
+        [str(model) for model in models], settings, seeds, lr_trials, trust_code, named
     )
 
 
@@ -110,7 +127,7 @@ def tune(
     **options: Any,
 ) -> dict[str, Any]:
     """Search settings until the study has `trials` trials. Takes the options of `train`, and
-    `base`."""
+    `base`. The winner and the defaults are then scored on text that did not choose it."""
     settings = settings_of(dataset, options.get("model"), options, trust_code)
     if trials < 1:
         raise InputError("--trials must be 1 or more.")

@@ -22,7 +22,13 @@ def compare(
         list[str], typer.Argument(help="Each is a model, or a variant such as tmt,mesh=false.")
     ],
     seeds: Annotated[int, typer.Option(help="Runs for each model.")] = 3,
-    lr_trials: Annotated[int, typer.Option(help="Learning rates tried for each, around --lr.")] = 3,
+    lr_trials: Annotated[
+        int,
+        typer.Option(help="Learning rates that each tries first, around --lr; 1 searches none."),
+    ] = 3,
+    sizes: Annotated[
+        str | None, typer.Option(help="Compare at each of these, as tiny,mini or 2x64,4x128.")
+    ] = None,
     json: Json = False,
     trust_code: TrustCode = False,
     **flags: Any,
@@ -32,6 +38,6 @@ def compare(
 
     with output.working():
         outcome = experiments.compare(
-            models, seeds=seeds, lr_trials=lr_trials, trust_code=trust_code, **flags
+            models, seeds=seeds, lr_trials=lr_trials, sizes=sizes, trust_code=trust_code, **flags
         )
     output.show(outcome, json) if json else output.show_table(*summaries.of_comparison(outcome))

@@ -52,7 +52,7 @@ def show_training(result: Result, as_json: bool) -> None:
     network, table_size = result.parameters - result.table_parameters, result.table_parameters
     split = f"{result.parameters:,}: {network:,} in the network, {table_size:,} in the n-gram table"
     shown = {"parameters": split} if table_size else {}
-    show(figures | shown | {"table_parameters": None, "advice": None}, False)
+    show(figures | shown | {"table_parameters": None, "advice": None, "validation": None}, False)
     print(printable("".join(f"\n{sentence}" for sentence in result.advice)))
 
 

@@ -7,7 +7,7 @@ import typer
 
 from smallforge.api import experiments
 from smallforge.cli import output, repeats
-from smallforge.cli.options import Json, Subject, TrustCode, with_flags
+from smallforge.cli.options import Json, RunPath, Subject, TrustCode, with_flags
 
 app = typer.Typer(no_args_is_help=True, help="What can a model remember, and how far?")
 Trials = Annotated[int, typer.Option(help="Texts for each figure.")]
@@ -62,6 +62,24 @@ def length(
 ) -> None:
     """Loss by position, out to 8 times the training length."""
     _probe("length", model, plot, json, flags | {"trials": trials, "trust_code": trust_code})
+
+
+@app.command(cls=repeats.Command)
+@with_flags(
+    {"Text": "dataset val_dataset seq_len seed device", "Sampling": "max_new_tokens temperature"}
+)
+def copying(
+    model: RunPath,
+    match: Annotated[int, typer.Option(help="A match is about this many bytes or more.")] = 50,
+    trials: Trials = 32,
+    plot: Plot = None,
+    json: Json = False,
+    trust_code: TrustCode = False,
+    **flags: Any,
+) -> None:
+    """How much of what it writes is copied from its training text?"""
+    own = {"match": match, "trials": trials, "trust_code": trust_code}
+    _probe("copying", model, plot, json, flags | own)
 
 
 @app.command(cls=repeats.Command)

@@ -17,9 +17,11 @@ from smallforge.data.corpus import load_corpus
 from smallforge.data.tokenizer import Ids, Tokenizer
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.evaluation.loss import evaluate
+from smallforge.experiments.copying import measure_copying
 from smallforge.experiments.drills import Recall, loop_on
 from smallforge.experiments.statistics import interval
 from smallforge.experiments.subject import Subject
+from smallforge.inference.sampling import Sampling
 from smallforge.models.language_model import LanguageModel
 from smallforge.planning.defaults import choose_optimizer
 from smallforge.planning.estimates import width_of
@@ -102,7 +104,7 @@ def length(subject: Subject, settings: Settings, machine: Machine, trials: int) 
 def needle(
     subject: Subject, settings: Settings, machine: Machine, trials: int, form: str
 ) -> dict[str, Any]:
-    """The nats by which a planted fact makes its answer likelier than the same text without it."""
+    """The nats by which a planted word is likelier than when another was planted in its place."""
     if form not in FORMS:
         raise InputError(f"--form must be {' or '.join(FORMS)}.")
     model, text = _trained_model(subject, machine), _held_out_text(subject, settings)
@@ -119,20 +121,18 @@ def needle(
             for depth in DEPTHS:
                 gains, distances = [], []
                 for _ in range(trials):
-                    word = "".join(chooser.choices(alphabet, k=6))
-                    planted, answer = (
-                        tokenizer.encode(fact.format(word)),
-                        tokenizer.encode(f" {word}"),
-                    )
+                    other, word = ("".join(chooser.choices(alphabet, k=6)) for _ in range(2))
+                    facts = [tokenizer.encode(fact.format(each)) for each in (other, word)]
+                    answer, longest = tokenizer.encode(f" {word}"), max(map(len, facts))
                     start = chooser.randrange(len(text))
-                    room = max(size - len(asked) - len(answer), len(planted))
+                    room = max(size - len(asked) - len(answer), longest)
                     filler = text[(start + np.arange(room)) % len(text)].tolist()
-                    at = round(depth * (room - len(planted)))
-                    with_fact = filler[:at] + planted + filler[at + len(planted) :]
-                    rows = torch.tensor([each + asked + answer for each in (filler, with_fact)])
-                    without, told = _losses(model, rows, len(answer)).sum(dim=1).tolist()
-                    gains.append(without - told)
-                    distances.append(room - at - len(planted) + len(asked))
+                    end = longest + round(depth * (room - longest))
+                    texts = [filler[: end - len(each)] + each + filler[end:] for each in facts]
+                    rows = torch.tensor([each + asked + answer for each in texts])
+                    control, told = _losses(model, rows, len(answer)).sum(dim=1).tolist()
+                    gains.append(control - told)
+                    distances.append(room - end + len(asked))
                 bounds = interval(gains)
                 # Half a nat over six characters is well above what a changed context does by
                 # itself.
@@ -148,7 +148,30 @@ def needle(
                     }
                 )
                 update(len(cells) / len(lengths) / len(DEPTHS), f"length {size}")
-    return {"form": form, "training_length": subject.seq_len, "trials": trials, "cells": cells}
+    found_by = {"form": form, "control": "another word", "trials": trials}
+    return found_by | {"training_length": subject.seq_len, "cells": cells}
+
+
+def copying(
+    subject: Subject,
+    settings: Settings,
+    machine: Machine,
+    trials: int,
+    match_bytes: int,
+    sampling: Sampling,
+) -> dict[str, Any]:
+    """The share of what it writes that lies in long matches with its training text."""
+    if not (subject.folder and subject.run_settings):
+        raise InputError("This probe needs the text that a model was trained on. Name a run.")
+    if match_bytes < 1:
+        raise InputError("--match must be 1 or more.")
+    model = _trained_model(subject, machine)
+    moved = {k: v for k in ("dataset", "val_dataset") if (v := getattr(settings.data, k))}
+    data = subject.run_settings.data.model_copy(update=moved)
+    corpus = reload_corpus(subject.folder, data, subject.vocabulary, "train on the new data.")
+    if corpus.kind == "synthetic":
+        raise InputError("Synthetic data is made anew for each step, so there is none to copy.")
+    return measure_copying(model, corpus, subject.seq_len, trials, match_bytes, sampling)
 
 
 def recall(

@@ -12,20 +12,23 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.pool import NullPool
 
+from smallforge.config.layering import NO_SENDING
 from smallforge.config.paths import absolute
 from smallforge.config.request import Flat, Request, validate
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.experiments.checks import refuse_leak
+from smallforge.experiments.confirmation import OTHER_HALF, confirm
 from smallforge.experiments.search_space import Space
 from smallforge.jobs import dry_runs, job
 from smallforge.jobs.hooks import Hooks
+from smallforge.planning.planner import gather_facts
 from smallforge.publishing.callbacks import publishing_callbacks
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import read_rows
 from smallforge.runs.own_data import read_alike
 from smallforge.system.clock import awake
-from smallforge.system.console import log, quietly
+from smallforge.system.console import each_warning_once, log, quietly
 from smallforge.system.errors import (
     CannotWrite,
     InputError,
@@ -35,9 +38,19 @@ from smallforge.system.errors import (
     first_line,
 )
 from smallforge.system.files import write_json, write_text
+from smallforge.system.machine import Machine
 
 RESULTS = "study.json"
 _MARKER = "study.started"
+_DEFAULTS = "defaults"
+_PLANNED = ("model.", "training.", "evaluation.max_tokens")
+
+
+class _Halving(optuna.pruners.SuccessiveHalvingPruner):
+    """A lone worker has nothing to prune the first trial against, and nor do several."""
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        return super().prune(study, trial) and trial.number > 0
 
 
 class Tuning:
@@ -48,22 +61,28 @@ class Tuning:
         self.space, self.metric, self.trust_code = space, settings.evaluation.metric, trust_code
         self.given = settings.without("output.dir").flat(given_only=True)
         self.folder = Path(settings.output.dir or Path("runs", name)).expanduser().absolute()
-        if not (self.folder / _MARKER).exists():
+        try:
             RunFolder(self.folder).refuse_occupied()
+        except InputError:
+            # The marker is a study's first file, so it is there if another worker wrote any.
+            if not (self.folder / _MARKER).exists():
+                raise
         self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / _MARKER).touch()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with FileLock(self.folder / "study.guard"):
-            (self.folder / _MARKER).touch()
             self.storage = _open_storage(storage, self.folder / "study.db")
             self.study = optuna.create_study(
                 storage=self.storage,
                 study_name=name,
                 load_if_exists=True,
                 direction="minimize" if self.metric == "loss" else "maximize",
-                pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=2, reduction_factor=2),
+                pruner=_Halving(min_resource=2, reduction_factor=2),
             )
-        self.seed = settings.training.seed
-        self._refuse_other_settings()
+            self._refuse_other_settings()
+            if not self._counted():
+                self.study.set_user_attr("halves", True)
+        self.seed, self.device = settings.training.seed, settings.training.device
 
     def _refuse_other_settings(self) -> None:
         before = self.study.user_attrs.get("settings", {})
@@ -76,6 +95,7 @@ class Tuning:
             )
         self.study.set_user_attr("settings", self.given)
 
+    @each_warning_once()
     def run(self, trials: int) -> dict[str, Any]:
         try:
             return self._search(trials)
@@ -101,7 +121,11 @@ class Tuning:
                 held = self._lock_of(trial.number).acquire()
             with held:
                 self._attempt(trial)
-        return self._sum_up()
+        # The winner is known only once the other workers' trials have ended too.
+        for trial in self._abandoned(wait=True):
+            self._attempt(trial)
+        with FileLock(self.folder / "summary.guard"):
+            return self._sum_up()
 
     def _counted(self) -> list[FrozenTrial]:
         return [trial for trial in self.study.trials if "refused" not in trial.user_attrs]
@@ -109,18 +133,19 @@ class Tuning:
     def _lock_of(self, number: int) -> FileLock:
         return FileLock(self.folder / f"trial-{number}.lock")
 
-    def _abandoned(self) -> Iterator[Trial]:
+    def _abandoned(self, wait: bool = False) -> Iterator[Trial]:
         """Trials that are marked as running, and whose worker in this folder is gone."""
         study_id = self.storage.get_study_id_from_name(self.study.study_name)
-        for frozen in self.study.get_trials(states=(TrialState.RUNNING,)):
+        with FileLock(self.folder / "study.guard"):  # a new trial gets its lock under this one
+            running = self.study.get_trials(states=(TrialState.RUNNING,))
+        for frozen in running:
             if (
                 not RunFolder(self.folder / f"trial-{frozen.number}").holds_run
                 and not Path(self._lock_of(frozen.number).lock_file).exists()
             ):
                 continue
             try:
-                with FileLock(self.folder / "study.guard"):
-                    held = self._lock_of(frozen.number).acquire(timeout=0)
+                held = self._lock_of(frozen.number).acquire(timeout=-1 if wait else 0)
             except Timeout:
                 continue
             with held:
@@ -134,25 +159,11 @@ class Tuning:
 
     def _attempt(self, trial: Trial) -> None:
         folder = RunFolder(self.folder / f"trial-{trial.number}")
-        # The storage may be a stranger's, so it sets nothing but what the user searches.
-        params = {key: value for key, value in trial.params.items() if key in self.space}
-        asked = self.given | params | {"output.dir": str(folder.path)}
-        hooks = Hooks(
-            CustomCode(self.trust_code, named=asked.get("model.name")),
-            awake(),
-            refuse_leak,
-            publishing_callbacks,
-            trial=trial,
-        )
+        asked = self._asked(trial.params) | {"output.dir": str(folder.path)}
+        hooks = Hooks(self._code(asked), awake(), refuse_leak, publishing_callbacks, trial=trial)
         value, state = None, TrialState.FAIL
         try:
-            with quietly():
-                if folder.holds_run:
-                    job.resume(folder.path, {}, hooks)
-                else:
-                    request = validate(asked).add("budget", self._shape(asked, hooks))
-                    request = read_alike(request, self.folder.glob("trial-*"))
-                    job.start(request, replace(hooks, started=awake()))
+            self._train(folder, asked, hooks)
             scores = [
                 s
                 for row in read_rows(folder.log_file)
@@ -163,12 +174,9 @@ class Tuning:
         except optuna.TrialPruned:
             state = TrialState.PRUNED
         except Interrupted as error:
-            raise Interrupted(
-                "Saved. The same command goes on with the study.", error.exit_status - 128
-            ) from None
+            raise _saved(error) from None
         except CannotWrite as error:  # the trial stays open
-            cause = first_line(error)
-            raise CannotWrite(f"{cause}\nMake room, and the same command goes on.") from None
+            raise _no_room(error) from None
         except SmallforgeError as error:
             # Other bad input would fail every trial alike.
             if isinstance(error, InputError) and not isinstance(error, UnfitModel):
@@ -186,18 +194,76 @@ class Tuning:
             "" if value is None else f", {value:.4f}",
         )
 
-    def _shape(self, asked: Flat, hooks: Hooks) -> Flat:
-        """What a time budget chooses for the model and its batches. It is planned once, so that
-        trials differ by what is searched and not by the noise of timing."""
-        if "planned" not in self.study.user_attrs and asked.get("training.max_minutes"):
-            chosen = dry_runs.plan(validate(asked), hooks).settings.values_from("budget")
-            self.study.set_user_attr("planned", chosen)
-        return self._planned()
+    def _asked(self, params: Flat) -> Flat:
+        """The storage may be a stranger's, so it sets nothing but what the user searches."""
+        return self.given | {key: value for key, value in params.items() if key in self.space}
+
+    def _code(self, asked: Flat) -> CustomCode:
+        return CustomCode(self.trust_code, named=asked.get("model.name"))
+
+    def _train(self, folder: RunFolder, asked: Flat, hooks: Hooks) -> None:
+        with quietly():
+            if folder.holds_run:
+                job.resume(folder.path, {}, hooks)
+                return
+            request = read_alike(validate(asked), self.folder.glob("trial-*"))
+            with FileLock(self.folder / "plan.guard"):
+                self._settle(request, hooks)
+            request = request.add("budget", self._planned()).add("default", self._part())
+            job.start(request, replace(hooks, started=awake()))
+
+    def _settle(self, request: Request, hooks: Hooks) -> None:
+        """What the first trial decides for all. A time budget is planned once, so that trials
+        differ by what is searched and not by the noise of timing."""
+        known = self.study.user_attrs
+        if known.get("halves") and "part" not in known:
+            self.study.set_user_attr("part", "first_half" if _halves(request, hooks) else "all")
+        if "planned" not in known and request.training.max_minutes:
+            settings = dry_runs.plan(request, replace(hooks, started=awake())).settings
+            scored = {"evaluation.max_tokens": settings.evaluation.max_tokens}
+            self.study.set_user_attr("planned", settings.values_from("budget") | scored)
 
     def _planned(self) -> Flat:
         chosen = self.study.user_attrs.get("planned", {})
-        shape = {k: v for k, v in chosen.items() if k.startswith(("model.", "training."))}
-        return {key: value for key, value in shape.items() if key != "model.name"}
+        return {k: v for k, v in chosen.items() if k.startswith(_PLANNED) and k != "model.name"}
+
+    def _part(self) -> Flat:
+        """Of the validation text, on which trials are scored. A study of format 1 takes it all."""
+        part = self.study.user_attrs.get("part", "all")
+        return {} if part == "all" else {"evaluation.part": part}
+
+    def _confirm(self, best: FrozenTrial) -> dict[str, Any] | None:
+        winner = RunFolder(self.folder / f"trial-{best.number}")
+        if not winner.holds_run:
+            log.warning("Trial %d ran in another folder, so it is not scored again.", best.number)
+            return None
+        chosen = winner.read_settings().evaluation
+        if chosen.part not in OTHER_HALF:
+            return None
+        log.info("Scoring the winner and the defaults on the text that did not choose it.")
+        defaults, code = self._train_defaults(chosen.every), self._code(self._asked(best.params))
+        try:
+            with quietly():
+                return confirm(winner.path, defaults, Machine.pick(self.device), code)
+        except InputError as error:
+            log.warning("The winner is not scored again: %s", error)
+            return None
+
+    def _train_defaults(self, evaluate_every: int) -> Path | None:
+        """What the user would have got without a search. It is sent nowhere."""
+        folder = RunFolder(self.folder / _DEFAULTS)
+        asked = self.given | {"evaluation.every": evaluate_every, "output.dir": str(folder.path)}
+        try:
+            if not folder.final.is_file():
+                self._train(folder, asked | NO_SENDING, Hooks(self._code(asked), check=refuse_leak))
+        except Interrupted as error:
+            raise _saved(error) from None
+        except CannotWrite as error:
+            raise _no_room(error) from None
+        except SmallforgeError as error:
+            log.warning("The defaults failed to train: %s", error)
+            return None
+        return folder.path
 
     def _sum_up(self) -> dict[str, Any]:
         if not self.study.get_trials(states=(TrialState.COMPLETE,)):
@@ -205,7 +271,7 @@ class Tuning:
                 f"No trial finished. See the warnings above, and the logs in {self.folder}."
             )
         best, config = self.study.best_trial, self.folder / "best.yaml"
-        write_text(config, dump_yaml(self._planned() | self.given | best.params))
+        write_text(config, dump_yaml(self._planned() | self._part() | self.given | best.params))
         ran = self.study.get_trials(states=(TrialState.COMPLETE, TrialState.PRUNED))
         whole = max(trial.user_attrs["steps"] for trial in ran)
         outcome = {
@@ -215,6 +281,7 @@ class Tuning:
             "best_value": best.value,
             "best_params": best.params,
             "config": str(config),
+            "confirmation": self._confirm(best),
             "steps_saved": sum(
                 whole - t.user_attrs["steps"] for t in ran if t.state == TrialState.PRUNED
             )
@@ -233,6 +300,24 @@ class Tuning:
         }
         write_json(self.folder / RESULTS, outcome)
         return outcome
+
+
+def _halves(request: Request, hooks: Hooks) -> bool:
+    """Whether there is enough validation data for one half to choose and the other to report."""
+    halved = request.replace({"evaluation.part": "first_half"})
+    draft, facts = gather_facts(halved, Machine.pick(request.training.device), hooks.code)
+    try:
+        return bool(facts.examples(draft, "val").evaluation_batches(1, None, "first_half"))
+    except InputError:
+        return False
+
+
+def _saved(error: Interrupted) -> Interrupted:
+    return Interrupted("Saved. The same command goes on with the study.", error.exit_status - 128)
+
+
+def _no_room(error: CannotWrite) -> CannotWrite:
+    return CannotWrite(f"{first_line(error)}\nMake room, and the same command goes on.")
 
 
 def _open_storage(url: str | None, file: Path) -> optuna.storages.BaseStorage:

@@ -27,3 +27,5 @@ class Hooks:
     """Sees the settings at the start, and makes its callbacks once there is a loop."""
     epoch_callback: EpochCallback | None = None
     trial: Any = None
+    training_seconds: float | None = None
+    """Under a time budget, exactly this long for the steps, with all else on top."""

@@ -7,6 +7,7 @@ from smallforge.config.settings import Settings
 from smallforge.jobs.advice import advise
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import by_source, history_of, read_rows
+from smallforge.runs.record import ScoredText
 from smallforge.system.errors import SmallforgeError
 
 
@@ -38,6 +39,8 @@ class Result:
     """For pairs of answers, at the last evaluation."""
     longer_answer_accuracy: float | None = None
     """That of always choosing the longer one."""
+    validation: ScoredText | None = None
+    """Which text `val_loss` is of, and whether of only a part."""
 
 
 def summarise(folder: RunFolder) -> Result:
@@ -71,6 +74,7 @@ def summarise(folder: RunFolder) -> Result:
         advice=advise(rows, folder.resume_command, from_base=bool(settings.base.path)),
         preference_accuracy=last.get("val_preference_accuracy"),
         longer_answer_accuracy=last.get("val_longer_answer_accuracy"),
+        validation=record.validation,
         initial_val_loss=None if rows[0]["step"] else rows[0].get("val_loss"),
     )
 

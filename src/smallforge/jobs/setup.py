@@ -25,6 +25,7 @@ from smallforge.runs.checkpoints import Checkpoint, save_weights
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.own_data import reload_corpus
 from smallforge.runs.record import RunRecord
+from smallforge.runs.scored_text import scored_text
 from smallforge.system.clock import awake
 from smallforge.system.console import log
 from smallforge.system.machine import Machine
@@ -74,11 +75,14 @@ def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -
             shutil.copyfile(str(facts.spec.source_file), folder.code)
         _store(folder, settings)
     ready = _ready(settings, facts, model, machine, record)
+    text = scored_text(corpus, ready.val, settings)
+    ready.record = record = record.model_copy(update={"validation": text})
     prepare_counts(model, ready.loop.feed.examples, machine)
     if minutes := settings.training.max_minutes:
         choices = settings.values_from("budget")
         log.info("Chosen for the time: %s", ", ".join(f"{k}={v}" for k, v in choices.items()))
         left = max(_seconds_left(minutes, hooks, machine) - (plan.closing_seconds or 0), 0.01)
+        left = hooks.training_seconds or left
         ready.record = record.model_copy(update={"choices": choices, "training_seconds": left})
     if machine.rank == 0:
         folder.write_record(ready.record)

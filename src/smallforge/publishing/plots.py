@@ -8,7 +8,9 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from smallforge.publishing.summaries import COPYING
 from smallforge.system.errors import InputError
 
 _INK = "#333334"  # stands for the page's text colour, which the report swaps in
@@ -89,8 +91,10 @@ def heat_map(
 
 
 @styled
-def intervals(results: list[dict[str, Any]]) -> Figure:
-    figure, axes = _axes("Held-out loss, with 95% intervals", "nats a token (lower is better)", "")
+def intervals(
+    results: list[dict[str, Any]], title: str = "Held-out loss, with 95% intervals"
+) -> Figure:
+    figure, axes = _axes(title, "nats a token (lower is better)", "")
     scored = [result for result in reversed(results) if result["mean"] is not None]
     for row, result in enumerate(scored):
         axes.plot(result["interval"] or [], [row] * len(result["interval"] or []), color=COLOURS[0])
@@ -101,7 +105,49 @@ def intervals(results: list[dict[str, Any]]) -> Figure:
     return figure
 
 
+Points = dict[str, list[tuple[float, float, Any]]]
+"""For each line: x, y, and the interval of y if it has one."""
+
+
+@styled
+def on_log_scale(title: str, x: str, series: Points, *, prefixes: bool = False) -> Figure:
+    """Losses against a quantity that grows by factors. `prefixes` writes 2e9 as 2 G."""
+    figure, axes = _axes(title, x, "nats a token")
+    drawn = []
+    for number, points in enumerate(series.values()):
+        colour = COLOURS[number % len(COLOURS)]
+        xs, ys = ([point[n] for point in points] for n in (0, 1))
+        drawn += axes.plot(xs, ys, "o-", color=colour, markersize=4)
+        for at, _, bounds in points:
+            axes.plot([at] * len(bounds or ()), bounds or (), "_-", color=colour, linewidth=1)
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    if high > 3 * low:
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    # The usual labels of a log scale are formulas, which the style shows as their source.
+    axes.xaxis.set_major_formatter(EngFormatter() if prefixes else "{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.legend(drawn, [label[-32:] for label in series], fontsize=8)
+    axes.grid(color="#8a8a8a", alpha=0.2)
+    return figure
+
+
+@styled
+def _shares(title: str, shares: dict[str, float]) -> Figure:
+    figure, axes = _axes(title, "% in long matches with the training text", "")
+    names = [name.replace(" after ", " after\n") for name in shares]
+    bars = axes.barh(names, [100 * share for share in shares.values()], color=COLOURS[0])
+    axes.bar_label(bars, fmt="%.1f", padding=3)
+    axes.set(xlim=(0, 115), xticks=range(0, 101, 25))
+    axes.invert_yaxis()
+    return figure
+
+
 def probe_figure(result: dict[str, Any]) -> Figure:
+    if result["probe"] == "copying":
+        return _shares("Copying", {name: result[key] for key, name in COPYING.items()})
     if result["probe"] == "recall":
         pairs = [row["pairs"] for row in result["results"]]
         series = {

@@ -22,6 +22,7 @@ from smallforge.runs.assembly import Loaded, open_run
 from smallforge.runs.custom_code import CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.log import Row, read_rows
+from smallforge.runs.scored_text import comparable_by, describe
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json
 from smallforge.tasks.registry import task_named
@@ -51,6 +52,7 @@ class Section:
     settings: str = ""
     answers: list[list[str]] = field(default_factory=list)
     """A table of texts, with its header."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def render(paths: list[Path], trust_code: bool) -> str:
@@ -64,7 +66,8 @@ def render(paths: list[Path], trust_code: bool) -> str:
             runs.append(RunFolder.existing(path))
     if runs:
         logs = {str(run.path): read_rows(run.log_file) for run in runs}
-        sections.append(Section("Training", [_summary(runs, logs)], _curves(logs)))
+        summary, warnings = _summary(runs, logs), _unlike(runs)
+        sections.append(Section("Training", [summary], _curves(logs), warnings=warnings))
         for run in runs:
             sections += [
                 Section(title, [table], answers=answers)
@@ -122,7 +125,25 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[Row]]) -> Table:
                 f"{speed:,.0f}",
             ]
         )
-    return rows, []
+    scored: dict[str, list[str]] = {}
+    for run in runs:
+        text = run.read_record().validation
+        said = describe(text) if text else "text that its version of smallforge did not record"
+        scored.setdefault(said, []).append(str(run.path))
+    return rows, [f"{', '.join(names)}: scored on {said}." for said, names in scored.items()]
+
+
+def _unlike(runs: list[RunFolder]) -> list[str]:
+    """A warning if the runs' losses are not of one text."""
+    texts = [text for run in runs if (text := run.read_record().validation)]
+    remedy = "`smallforge eval RUN --against OTHER` scores two on the same."
+    if len(runs) > max(len(texts), 1):
+        return [f"These runs may not have been scored on the same text. {remedy}"]
+    score = comparable_by(texts)
+    if score == "bpb":
+        return ["These runs read their validation text in different tokens: go by bits a byte."]
+    unlike = "These runs were not scored on the same text, so their losses do not compare."
+    return [] if score else [f"{unlike} {remedy}"]
 
 
 def _run(folder: RunFolder, rows: list[Row], trust_code: bool) -> Section:
@@ -212,30 +233,53 @@ def _command(words: list[str], settings: dict[str, Any]) -> str:
 
 def _comparison(path: Path) -> Section:
     outcome = read_json(path / "comparison.json")
-    firsts = (
-        sorted(path.glob(f"entrant-{n + 1}/seed-*/training_log.jsonl"))[:1]
-        for n in range(len(outcome["results"]))
-    )
-    logs = {
-        f"{n + 1}. {outcome['models'][n]}": read_rows(found[0])
-        for n, found in enumerate(firsts)
-        if found
+    results, count = outcome["results"], len(outcome["models"])
+    names = [f"{n + 1}. {model}" for n, model in enumerate(outcome["models"])]
+    last, figures = results[-count:], []
+    words = ["compare", *outcome["models"], "--seeds", str(outcome["seeds"])]
+    words += ["--lr-trials", str(outcome["lr_trials"])]
+    root, at = path, ""
+    if sizes := outcome.get("sizes"):
+        words += ["--sizes", ",".join(sizes)]
+        figures += _scaling({name: results[n::count] for n, name in enumerate(names)})
+        size = last[0]["size"]
+        root = next((p for p in path.glob("size-*") if p.name == f"size-{size}"), path)
+        at = f" at {size}"
+    figures.append(plots.intervals(last, f"Held-out loss{at}, with 95% intervals"))
+    searches: plots.Points = {
+        name: [(t["lr"], t["loss"], None) for t in each.get("lr_search", ()) if t["loss"]]
+        for name, each in zip(names, last, strict=True)
     }
-    words = [
-        "compare",
-        *outcome["models"],
-        "--seeds",
-        str(outcome["seeds"]),
-        "--lr-trials",
-        str(outcome["lr_trials"]),
-    ]
-    figures = [plots.intervals(outcome["results"]), *_curves(logs, ("loss",))]
+    if any(searches.values()):
+        figures.append(plots.on_log_scale(f"Rate search{at}", "learning rate", searches))
+    logs = {
+        name: read_rows(file)
+        for n, name in enumerate(names)
+        for file in sorted(root.glob(f"entrant-{n + 1}/seed-*/training_log.jsonl"))[:1]
+    }
     return Section(
         "Comparison",
         [summaries.of_comparison(outcome)],
-        figures,
+        figures + _curves(logs, ("loss",)),
         _to_repeat(_command(words, outcome["settings"]), outcome["models"]),
+        warnings=outcome.get("warnings", []),
     )
+
+
+def _scaling(entrants: dict[str, list[dict[str, Any]]]) -> list[Figure]:
+    """By arithmetic and by the clock, since a design may be frugal with one and not the other."""
+    figures = []
+    for key, title, label in (
+        ("flops", "Loss against compute", "FLOPs, as 6 x parameters x tokens"),
+        ("train_seconds", "Loss against time", "seconds of training"),
+    ):
+        series: plots.Points = {
+            name: [(each[key], each["mean"], each["interval"]) for each in results if key in each]
+            for name, results in entrants.items()
+        }
+        if any(series.values()):
+            figures.append(plots.on_log_scale(title, label, series, prefixes=key == "flops"))
+    return figures
 
 
 def _study(path: Path) -> Section:

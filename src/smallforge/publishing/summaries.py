@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from smallforge.runs.scored_text import describe
 from smallforge.system.console import megabytes
 from smallforge.system.files import quoted
 
@@ -13,30 +14,67 @@ def _shown(value: Any, form: str = ".4g") -> str:
 
 
 def of_comparison(outcome: dict[str, Any]) -> Table:
-    rows = [
-        ["model", "loss", "95% interval", "verdict", "parameters", "rate", "tokens/s", "memory"]
+    """Without its warnings. One of format 1 has only the losses and verdicts."""
+    results = outcome["results"]
+    widths = [high - low for low, high in filter(None, (each["interval"] for each in results))]
+    loss = ".4f" if min(widths, default=1) < 0.002 else ".3f"
+
+    def span(bounds: Any, form: str) -> str:
+        return f"{bounds[0]:{form}} to {bounds[1]:{form}}" if bounds else "-"
+
+    def difference(result: dict[str, Any]) -> str:
+        value, bounds = (
+            _shown(result.get("difference"), f"+{loss}"),
+            result.get("difference_interval"),
+        )
+        return f"{value} ({span(bounds, f'+{loss}')})" if bounds else value
+
+    cells = [
+        {
+            "size": each.get("size", "-"),
+            "model": each["model"],
+            "loss": _shown(each["mean"], loss),
+            "95% interval": span(each["interval"], loss),
+            "difference": difference(each),
+            "verdict": each["verdict"],
+            "parameters": f"{each['parameters']:,}",
+            "rate": _shown(each.get("lr")) + "*" * each.get("lr_at_edge", False),
+            "steps": f"{each['steps']:,}" if "steps" in each else "-",
+            "tokens/s": _shown(each.get("tokens_per_second"), ",.0f"),
+            "memory": megabytes(each["memory_bytes"]) if each.get("memory_bytes") else "-",
+        }
+        for each in results
     ]
-    notes = []
-    for result in outcome["results"]:
-        bounds, memory = result["interval"], result.get("memory_bytes")
-        rows.append(
-            [
-                result["model"],
-                _shown(result["mean"], ".4f"),
-                f"{bounds[0]:.4f} to {bounds[1]:.4f}" if bounds else "-",
-                result["verdict"],
-                f"{result['parameters']:,}",
-                _shown(result.get("lr")) + "*" * result.get("lr_at_edge", False),
-                _shown(result.get("tokens_per_second"), ",.0f"),
-                megabytes(memory) if memory else "-",
-            ]
-        )
-        notes += [f"{result['model']}: {result['detail']}"] if "detail" in result else []
-    if any(result.get("lr_at_edge") for result in outcome["results"]):
+    columns = [name for name in cells[0] if any(row[name] != "-" for row in cells)]
+    rows = [columns, *([row[name] for name in columns] for row in cells)]
+    return rows, _comparison_notes(outcome)
+
+
+def _comparison_notes(outcome: dict[str, Any]) -> list[str]:
+    results, seeds, notes = outcome["results"], outcome["seeds"], []
+    for each in results:
+        name = f"{each['model']} at {each['size']}" if "size" in each else each["model"]
+        if "detail" in each:
+            notes.append(f"{name}: {each['detail']}")
+        elif needed := each.get("seeds_needed"):
+            notes.append(f"{name}: if the difference is real, about {needed} seeds would show it.")
+        elif each["verdict"] == "inconclusive" and each.get("difference_interval"):
+            notes.append(f"{name}: the difference is too small for a hundred seeds to settle.")
+    if seeds == 1:
+        notes.append("One seed gives no interval and no verdict.")
+    if seeds == 1 or any(each.get("seeds_needed") for each in results):
         notes.append(
-            "* At the edge of the rates tried, so a better one may lie beyond: raise --lr-trials."
+            f"To add seeds, raise --seeds and give --output-dir {quoted(outcome['output_dir'])}"
         )
-    return rows, [*notes, f"Loss in nats a token on held-out text, over {outcome['seeds']} seeds."]
+    if any(each.get("lr_at_edge") for each in results):
+        notes.append("* At the edge of the rates tried, so a better one may lie beyond.")
+    if outcome["lr_trials"] == 1:
+        notes.append("No rate was searched, so a verdict may be one on the rates.")
+    text = describe(outcome["validation"]) if "validation" in outcome else "held-out text"
+    notes.append(f"Loss in nats a token, over {seeds} seed{'s' * (seeds > 1)}, on {text}.")
+    if bigram := outcome.get("bigram_loss"):
+        notes.append(f"A bigram model scores {bigram:.3f} there.")
+    return notes
 
 
 def of_study(outcome: dict[str, Any]) -> Table:
@@ -53,11 +91,45 @@ def of_study(outcome: dict[str, Any]) -> Table:
         )
     return rows, [
         f"Pruning saved {outcome['steps_saved']:.0%} of the steps.",
+        *_confirmation_notes(outcome.get("confirmation"), outcome["metric"]),
         f"To train with the best: smallforge train --config {quoted(outcome['config'])}",
     ]
 
 
+def _confirmation_notes(found: dict[str, Any] | None, metric: str) -> list[str]:
+    if not found:
+        return ["The winner was not scored on other text, so its score is likely too good."]
+    winner, defaults = (_shown(found[key], ".4f") for key in ("winner", "defaults"))
+    other = "The defaults did not train." if defaults == "-" else f"The defaults have {defaults}."
+    notes = [f"On text that did not choose it, the winner has a {metric} of {winner}. {other}"]
+    if verdict := found.get("verdict"):
+        said = "not clearly different from" if verdict == "inconclusive" else f"{verdict} than"
+        notes.append(f"That model is {said} the defaults' one. Each had one seed.")
+    return [*notes, f"That text is {describe(found['validation'])}."]
+
+
+COPYING = {
+    "after_training_prompts": "written after training prompts",
+    "after_held_out_prompts": "written after held-out prompts",
+    "held_out": "held-out text",
+}
+
+
+def _of_copying(result: dict[str, Any]) -> Table:
+    rows = [[name, f"{result[key]:.1%}"] for key, name in COPYING.items()]
+    return [["text", "copied"], *rows], [
+        f"The share that lies in matches of {result['match_tokens']} tokens (about "
+        f"{result['match_bytes']} bytes) or more with the training text. That of held-out text "
+        "is what such text repeats by itself.",
+        f"It wrote {result['written_tokens']:,} tokens in {result['texts']} texts, at temperature "
+        f"{result['temperature']}. The longest copied stretch has {result['longest_bytes']} bytes.",
+        *(f"Copied: {text!r}" for text in result.get("examples", ())),
+    ]
+
+
 def of_probe(result: dict[str, Any]) -> Table:
+    if result["probe"] == "copying":
+        return _of_copying(result)
     if result["probe"] == "recall":
         rows = [
             [str(r["pairs"]), f"{r['accuracy']:.1%}", f"{r['guessing']:.1%}"]
@@ -78,7 +150,8 @@ def of_probe(result: dict[str, Any]) -> Table:
     depths = [
         f"depth {depth:.0%}" for depth in dict.fromkeys(cell["depth"] for cell in result["cells"])
     ]
+    control = "with another word in it" if "control" in result else "without it"
     return [["length", *depths], *([str(size), *gains] for size, gains in by_length.items())], [
-        "Nats by which the fact makes its answer likelier than the same text without it.",
+        f"Nats by which the fact makes its answer likelier than the same text {control}.",
         f"* Remembered: the 95% interval lies above half a nat. {trained}",
     ]

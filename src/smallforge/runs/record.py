@@ -3,11 +3,29 @@
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from typing_extensions import TypedDict  # the one that pydantic reads on every Python
 
 from smallforge.config.request import Source
 from smallforge.config.settings import Count, Whole
 
 FORMAT = 2
+
+
+class ScoredText(TypedDict):
+    """The text that a validation loss is of."""
+
+    sources: list[str]
+    held_out: bool
+    """Whether it was taken out of the training data."""
+    fingerprint: str
+    tokens: int
+    bytes: int | None
+    cut_short: bool
+    """Whether only the beginning of the validation data was read."""
+    part: str
+    share: float
+    """Of its rows or windows, that was scored."""
+    partial: bool
 
 
 class Origin(BaseModel):
@@ -42,6 +60,7 @@ class RunRecord(Origin):
     """The span that a time budget leaves for steps."""
     choices: dict[str, Any] | None = None
     """What a time budget chose."""
+    validation: ScoredText | None = None
     sources: dict[str, Source] = Field(default_factory=dict)
     """Where each setting came from, unless it is a default."""
 

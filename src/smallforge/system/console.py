@@ -56,6 +56,23 @@ def quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def each_warning_once() -> Iterator[None]:
+    """For many runs on the same data, which would all say the same of it."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return record.levelno != logging.WARNING or len(said) > before
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 Update = Callable[[float, str], None]
 
 

@@ -33,7 +33,10 @@ class Text(Task):
                 f"{purpose_of(side)}, and at least {needed} are needed. Add text, or {remedy}."
             )
         if side == "val":
-            return Windows(stored.ids, max(seq_len, recall_of(settings)), wrap=False)
+            length = max(seq_len, recall_of(settings))
+            if settings.evaluation.part != "all" and len(stored.ids) <= length + 1:
+                length = len(stored.ids) // 2  # so that there are two windows to divide
+            return Windows(stored.ids, length, wrap=False)
         ids: Ids | Remainder = stored.ids
         if recall_of(settings) or _option(settings, "count_order") > 1:
             ids = Remainder(stored.ids, max(seq_len, recall_of(settings)))
