@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import threading
@@ -8,6 +9,7 @@ import torch
 from helpers import PAIRS, TINY, as_flags, instructions, pairs, prose, write_rows
 from hypothesis import settings
 from loopback_hub import TOKEN, Hub
+from tiny_translators import save_base
 
 import smallforge
 from smallforge.cli.main import run
@@ -68,6 +70,12 @@ def translator(shared, sentence_pairs):
     options = {"epochs": 12, "batch_size": 48, "seq_len": 12, "set": {"model.dropout": 0}}
     smallforge.train(sentence_pairs, output_dir=shared / "translator", **PAIRS, **options)
     return shared / "translator"
+
+
+@pytest.fixture(scope="session")
+def pretrained(shared):
+    """Gives the folder of a tiny pretrained translator of a family."""
+    return functools.cache(lambda family: save_base(family, shared / f"base-{family}"))
 
 
 class Outcome(NamedTuple):

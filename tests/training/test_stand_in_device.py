@@ -16,6 +16,7 @@ from smallforge.tasks.registry import TASKS
 SHORT = TINY | {"device": "auto", "max_steps": 2, "save_every": 1, "log_every": 1}
 SHORT |= {"set": {"evaluation.max_tokens": 64, "model.dropout": 0.1}}
 DATA = {"conversations": "chats", "pairs": "sentence_pairs", "preferences": "preferences"}
+DATA["responses"] = "chats"
 """The fixture for each task that has rows."""
 
 
@@ -46,6 +47,9 @@ def test_a_task_trains_resumes_exports_and_answers(device, request, name):
     model = PAIRS if name == "pairs" else {"seq_len": 128}
     if name == "preferences":
         model = {"seq_len": 128, "base": request.getfixturevalue("trained"), "tokenizer": None}
+    if name == "responses":
+        base = request.getfixturevalue("pretrained")("t5")
+        model = {"seq_len": 128, "base": base, "tokenizer": None, "size": None}
     run = resumed_and_exported(dataset=request.getfixturevalue(DATA[name]), **model)
     assert RunFolder("run").read_record().kind == name
     answer = run.translate(["a dog"])[0] if name == "pairs" else run.chat("a", max_new_tokens=3)

@@ -1,18 +1,23 @@
 """`eval`: one model or two, scored on the same data."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from smallforge.api.directions import frame_for
 from smallforge.config.layering import FLAGS
-from smallforge.config.request import Flat, Request, validate
-from smallforge.data.batches import Examples
+from smallforge.config.request import Flat, Request, under, validate
+from smallforge.config.settings import DataSettings
 from smallforge.data.chat_format import TEMPLATE
 from smallforge.data.corpus import load_corpus
-from smallforge.data.held_out import held_out_conversations
+from smallforge.data.directions import direction
+from smallforge.data.held_out import held_out_conversations, held_out_rows
+from smallforge.data.in_memory import store_rows
+from smallforge.data.language_marks import Frame, answering_frame
+from smallforge.data.languages import closest_code
 from smallforge.data.messages import Conversation
 from smallforge.data.minimal_pairs import read_minimal_pairs
 from smallforge.data.pairs import Pair
@@ -26,6 +31,7 @@ from smallforge.evaluation.tallies import Measured, judge, shared_rows
 from smallforge.evaluation.translation import measure_translations
 from smallforge.inference.batching import BATCH_SIZE
 from smallforge.inference.chat import Chat
+from smallforge.inference.responding import Responder
 from smallforge.inference.translation import Search, translate
 from smallforge.publishing.scores import keep_scores
 from smallforge.runs.outside import Opened
@@ -39,7 +45,7 @@ from smallforge.tasks.task import Validation
 from smallforge.tasks.text import recall_of
 
 _COLUMNS = ("text_column", "prompt_column", "response_column")
-_READING = ("source_lang", "target_lang", "token_dtype", "markers", "ignore_fields")
+_READING = ("token_dtype", "markers", "ignore_fields")
 _SHOWN = 5
 _ENOUGH_MATCHES = 0.05
 """Below this share of exact matches between them, two models are told apart by chrF."""
@@ -57,7 +63,6 @@ class Evaluation:
     beam: int = 5
     written: list[list[Answer]] = field(default_factory=list)
     """By each model in turn."""
-    _pairs: list[Pair] = field(default_factory=list)
 
     def run(self, output: Path | None = None) -> dict[str, Any]:
         self._refuse_mistakes(output)
@@ -89,6 +94,25 @@ class Evaluation:
         """The run whose way of reading holds, and whose validation data if none is given."""
         return self.other if self.other and not self.subject.folder else self.subject
 
+    @property
+    def _trained(self) -> Opened:
+        """The model whose languages hold where the flags name none."""
+        return self._owner if self._owner.settings.data.source_lang else self.subject
+
+    @cached_property
+    def _direction(self) -> tuple[str | None, str | None]:
+        asked = self.flags.get("source_lang"), self.flags.get("target_lang")
+        return direction(self._trained.settings.data, *asked, self._trained.name)
+
+    @cached_property
+    def _turned(self) -> bool:
+        """Whether the data is read as in training, and scored on the way back."""
+        own, target = self._trained.settings.data, self._direction[1]
+        if not own.both_directions or (self._whole and self.flags.get("source_lang")):
+            return False
+        languages = [own.target_lang or "", own.source_lang or ""]
+        return closest_code(target or "", languages) == own.source_lang
+
     def _refuse_mistakes(self, output: Path | None) -> None:
         if not (self._whole or self._owner.folder):
             raise InputError(f"{self.subject.name} is no run, so it has no data. Pass --dataset.")
@@ -98,7 +122,7 @@ class Evaluation:
             settings, model = self._settings(each), each.model
             if settings.data.source_lang and not model.translates:
                 raise InputError(f"{each.name} is no translator. Leave --source-lang out.")
-            if model.translates and not settings.data.source_lang:
+            if model.translates and not (settings.data.source_lang or each.responds):
                 raise InputError(f"{each.name} translates. Pass --source-lang and --target-lang.")
             if model.longest and (length := settings.training.seq_len) > model.longest:
                 raise InputError(
@@ -120,20 +144,37 @@ class Evaluation:
         else:
             inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
         length = max(each.settings.training.seq_len, recall_of(each.settings))
-        return validate({"training.seq_len": length} | inherited | given)
+        source, target = self._direction[::-1] if self._turned else self._direction
+        prefixed = each if each.folder or each.settings.data.source_prefix else self._owner
+        inherited["data.source_prefix"] = prefixed.settings.data.source_prefix
+        languages = under("data", source_lang=source, target_lang=target)
+        return validate({"training.seq_len": length} | inherited | given | languages)
 
     @cached_property
     def _minimal_pairs(self) -> list[tuple[str, str]] | None:
         return read_minimal_pairs(self._settings(self.subject).data) if self._whole else None
 
+    @cached_property
+    def _frames(self) -> dict[str, Frame]:
+        """Of both models at once, so that one that lacks the direction is refused early."""
+        return {
+            each.name: frame_for(each, *self._direction, self._settings(each).data.source_prefix)
+            for each in (self.subject, self.other)
+            if each and self._direction[0]
+        }
+
     def _measure(self, each: Opened) -> Measured:
         settings, machine = self._settings(each), Machine(next(each.model.parameters()).device)
         if self._minimal_pairs and not self.answers:
+            if each.model.translates:
+                raise InputError(f"{each.name} is an encoder-decoder, and scores no lone sentence.")
             return measure_pairs(
                 each.model, each.vocabulary.tokenizer, self._minimal_pairs, machine
             )
-        rows = self._conversations if self.answers and not each.model.translates else []
-        corpus, length = self._corpus(each, settings), settings.training.seq_len
+        data, length = settings.data, settings.training.seq_len
+        frame = self._frames.get(each.name)
+        rows = self._conversations if self.answers and not frame else []
+        corpus = self._corpus(each, settings)
         task = task_for(settings, corpus)
         examples = examples_of(task, corpus, "val", settings)
         examples.warn_of_dropped_rows("evaluation")
@@ -141,11 +182,15 @@ class Evaluation:
         batches = examples.evaluation_batches(size or max(4096 // length, 1), None)
         val = Validation(each.model, examples, corpus.vocabulary, settings, machine)
         measured = task.measure(val, batches, each.folder, by_row=self.other is not None)
-        if each.model.translates:
-            found = self._translated(each, settings, examples, measured)
+        if frame:
+            found = self._translated(each, frame, measured)
         elif rows:
             log.info("%s is answering %s prompts.", each.name, f"{len(rows):,}")
-            chat = Chat(each.model, each.vocabulary.tokenizer, length)
+            chat = (
+                Responder(each.model, answering_frame(each.vocabulary, data), length)
+                if each.responds
+                else Chat(each.model, each.vocabulary.tokenizer, length)
+            )
             found = scoring.answer_conversations(
                 chat, rows, self.max_new_tokens, size or BATCH_SIZE
             )
@@ -161,11 +206,22 @@ class Evaluation:
         # A model that knows no markers is shown conversations with the markers as plain text.
         vocabulary = Vocabulary(each.vocabulary.tokenizer.copy(), each.vocabulary.target)
         vocabulary.tokenizer.config.setdefault("chat_template", TEMPLATE)
-        if self._whole or each is not self._owner:  # what is held out does not depend on tokens
-            return load_corpus(settings.data, vocabulary, whole=self._whole)
-        assert each.folder
-        advice = "pass --dataset with text that the run was not trained on."
-        return reload_corpus(each.folder, settings.data, vocabulary, advice)
+        data = settings.data
+        one_way = self._turned or data.both_directions
+        if not self._whole and each is self._owner:
+            assert each.folder
+            advice = "pass --dataset with text that the run was not trained on."
+            corpus = reload_corpus(each.folder, data, vocabulary, advice)
+            if not one_way:
+                return corpus
+        if not one_way:  # what is held out does not depend on tokens
+            return load_corpus(data, vocabulary, whole=self._whole)
+        source, target = self._direction
+        rows = store_rows(pair._asdict() for pair in self._pairs)
+        apart = DataSettings(
+            dataset=rows, source_lang=source, target_lang=target, source_prefix=data.source_prefix
+        )
+        return load_corpus(apart, vocabulary, whole=True)
 
     @cached_property
     def _conversations(self) -> list[Conversation]:
@@ -179,30 +235,28 @@ class Evaluation:
             )
         return rows
 
-    def _translated(
-        self, each: Opened, settings: Request, examples: Examples, measured: Measured
-    ) -> list[Answer]:
-        self._pairs = self._pairs or list(self._read_pairs(each, settings, examples))
+    def _translated(self, each: Opened, frame: Frame, measured: Measured) -> list[Answer]:
         sources, references = map(list, zip(*self._pairs, strict=True))
         log.info("Translating %d sentences.", len(sources))
-        longest, language = each.settings.training.seq_len, settings.data.target_lang
-        texts = translate(each.model, each.vocabulary, sources, Search(self.beam), longest, 1)
-        found = measure_translations(texts, references, language)
+        longest, search = each.settings.training.seq_len, Search(self.beam)
+        texts = translate(each.model, each.vocabulary, sources, search, longest, 1, frame)
+        found = measure_translations(texts, references, self._direction[1])
         measured.scores |= found.scores
         measured.tallies |= found.tallies
         return list(map(Answer, sources, references, texts))
 
-    def _read_pairs(self, each: Opened, settings: Request, examples: Any) -> Iterator[Pair]:
-        """A file is read again, so that long pairs count and references are exactly as written."""
-        data, vocabulary = settings.data, each.vocabulary
+    @cached_property
+    def _pairs(self) -> list[Pair]:
+        """Read again, so that long pairs count and references are exactly as written."""
+        data = self._settings(self.subject).data
+        items: Iterable[object]
         if self._whole:
-            for spec in data.datasets:
-                items = open_source(spec, data, validation=data.is_open("split")).items()
-                yield from (item for item in items if isinstance(item, Pair))
-            return
-        for key in sorted(examples.evaluation_keys()):
-            source, target, _ = examples.example(key)
-            yield Pair(vocabulary.tokenizer.decode(source), vocabulary.output.decode(target))
+            opened = (open_source(s, data, validation=data.is_open("split")) for s in data.datasets)
+            items = (item for source in opened for item in source.items())
+        else:
+            items = held_out_rows(data, whole=False)
+        pairs = [item for item in items if isinstance(item, Pair)]
+        return [Pair(b, a) for a, b in pairs] if self._turned else pairs
 
     def _rows(self, own: Measured) -> list[dict[str, Any]]:
         def described(answer: Answer) -> dict[str, Any]:

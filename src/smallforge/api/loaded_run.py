@@ -7,11 +7,14 @@ from typing import Any, overload
 
 import torch
 
+from smallforge.api.directions import frame_for
 from smallforge.data.in_memory import as_spec
+from smallforge.data.language_marks import Frame, answering_frame
 from smallforge.data.markers import TextEncoder
 from smallforge.data.prompts import as_prompts
 from smallforge.inference.batching import BATCH_SIZE, complete_many
 from smallforge.inference.chat import Chat
+from smallforge.inference.responding import Responder
 from smallforge.inference.sampling import Completion, Sampling, complete
 from smallforge.inference.translation import Search, translate
 from smallforge.runs.assembly import Loaded, open_run
@@ -37,6 +40,7 @@ class Run:
         self.record = loaded.record.as_dict() if isinstance(loaded, Loaded) else {}
         """Empty for a model that is no run."""
         self.tokenizer = loaded.vocabulary.tokenizer
+        self._frames: dict[tuple[str | None, ...], Frame] = {}
 
     @overload
     def generate(self, prompt: str = "", **sampling: Any) -> str: ...
@@ -60,12 +64,16 @@ class Run:
         self._expect_translator(False)
         tokenizer, stop_ids = self.tokenizer, [self.tokenizer.eos_id]
         encoder = TextEncoder(tokenizer, self.settings.data)
+        if isinstance(prompt, str) and self.model.translates:
+            return self.conversation().ask(prompt, Sampling(**sampling), on_text)
         if isinstance(prompt, str):
             ids = encoder.prompt(prompt)
             return complete(self.model, tokenizer, ids, Sampling(**sampling), stop_ids, on_text)
         if on_text:
             raise InputError("on_text streams one prompt. Leave it out, or pass a single text.")
         size, prompts = sampling.pop("batch_size", BATCH_SIZE), []
+        if self.model.translates:
+            return self.conversation().answer_each(as_prompts(prompt), Sampling(**sampling), size)
         for each in as_prompts(prompt):
             try:
                 if len(each.messages) > 1:
@@ -77,6 +85,9 @@ class Run:
 
     def conversation(self, system: str | None = None) -> Chat:
         self._expect_translator(False)
+        if self.model.translates:
+            frame = answering_frame(self.vocabulary, self.settings.data)
+            return Responder(self.model, frame, self.settings.training.seq_len, system)
         return Chat(
             self.model, self.tokenizer, self.model.window or self.settings.training.seq_len, system
         )
@@ -96,14 +107,29 @@ class Run:
         size = sampling.pop("batch_size", BATCH_SIZE)
         return [a.text for a in chat.answer_each(as_prompts(prompt), Sampling(**sampling), size)]
 
-    def translate(self, lines: Iterable[str], *, first_number: int = 1, **search: Any) -> list[str]:
-        """A translation for each line. Takes `beam`, `batch_size` and `length_penalty`."""
+    def translate(
+        self,
+        lines: Iterable[str],
+        *,
+        first_number: int = 1,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
+        source_prefix: str | None = None,
+        **search: Any,
+    ) -> list[str]:
+        """A translation for each line. Takes `beam`, `batch_size` and `length_penalty`.
+
+        The languages are by default those that it was trained on.
+        """
         self._expect_translator(True)
         if isinstance(lines, str):
             raise InputError("translate takes a list of lines. Put one sentence in brackets.")
-        longest = self.settings.training.seq_len
+        asked = source_lang, target_lang, source_prefix
+        if asked not in self._frames:
+            self._frames[asked] = frame_for(self._opened(), *asked)
+        longest, frame = self.settings.training.seq_len, self._frames[asked]
         return translate(
-            self.model, self.vocabulary, list(lines), Search(**search), longest, first_number
+            self.model, self.vocabulary, list(lines), Search(**search), longest, first_number, frame
         )
 
     def evaluate(
@@ -150,7 +176,7 @@ class Run:
         return Opened(self.name, self.settings, self.vocabulary, self.model, folder)
 
     def _expect_translator(self, expected: bool) -> None:
-        if self.model.translates != expected:
+        if self.model.translates != expected and not self._opened().responds:
             use = "generate or chat" if expected else "translate"
             raise InputError(f"{self.path} is {'no' if expected else 'a'} translator. Use {use}.")
 

@@ -105,7 +105,7 @@ def load(
 ) -> "Run":
     """A run's best weights, in eval mode. `RUN/final` or a checkpoint's folder picks others.
 
-    An export or a causal `transformers` model loads too.
+    An export or a `transformers` model loads too.
     `merge` folds adapters into a plain model. `model` takes the weights of a ready-made module.
     """
     from smallforge.api.loaded_run import open_model

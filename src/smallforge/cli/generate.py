@@ -42,6 +42,7 @@ def generate(
     if whole:
         output.show(asdict(whole), json)
         return
-    output.stream(prompt + " " * (loaded.tokenizer.kind == "ids"))
+    if not loaded.model.translates:  # an encoder-decoder answers, and does not go on
+        output.stream(prompt + " " * (loaded.tokenizer.kind == "ids"))
     loaded.complete(prompt, on_text=output.stream, **sampling)
     output.stream("\n")

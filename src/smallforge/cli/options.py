@@ -27,9 +27,11 @@ TrustCode = Annotated[
 
 READING = (
     "dataset subset split encoding text_column prompt_column response_column "
-    "source_lang target_lang token_dtype ignore_fields markers"
+    "source_lang target_lang source_prefix token_dtype ignore_fields markers"
 )
-DATA = {"Data": f"{READING} mix val_dataset tokenizer target_tokenizer chat_template"}
+DATA = {
+    "Data": f"{READING} both_directions mix val_dataset tokenizer target_tokenizer chat_template"
+}
 LAYERS = {"Settings": "recipe config set"}
 LENGTH = {"Length": "max_steps max_tokens epochs max_minutes patience"}
 STEP = {

@@ -9,11 +9,12 @@ import typer
 
 from smallforge import api
 from smallforge.cli import output
-from smallforge.cli.options import Device, Json, RunPath, TrustCode
+from smallforge.cli.options import Device, Json, TrustCode, with_flags
 
 
+@with_flags({"Languages": "source_lang target_lang source_prefix"})
 def translate(
-    run: RunPath,
+    run: Annotated[str, typer.Argument(metavar="MODEL", help="A run, an export or a Hub model.")],
     file: Annotated[
         Path | None, typer.Option("--input", help="A file; by default standard input.")
     ] = None,
@@ -24,6 +25,7 @@ def translate(
     device: Device = "auto",
     json: Json = False,
     trust_code: TrustCode = False,
+    **languages: Any,
 ) -> None:
     """Write a line of translation for each line of input."""
     from smallforge.data.pair_files import read_lines
@@ -32,6 +34,7 @@ def translate(
         "beam": beam,
         "batch_size": batch_size,
         "length_penalty": length_penalty,
+        **languages,
     }
     with output.working():
         loaded = api.load(run, device=device, trust_code=trust_code)

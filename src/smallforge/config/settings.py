@@ -103,6 +103,10 @@ class DataSettings(Section):
     """The language to translate from."""
     target_lang: str | None = None
     """The language to translate into."""
+    both_directions: bool = False
+    """Train one translator for both ways between the two languages."""
+    source_prefix: str | None = None
+    """Text before each source, as "summarize: ". It replaces T5's "translate A to B: "."""
     tokenizer: str | None = None
     """`char`, `byte`, `bpe`, `bpe:N`, a Hub name or a path. By default `bpe`."""
     vocabulary_factor: Annotated[int, Field(ge=1, le=16)] = 1

@@ -145,6 +145,7 @@ def _write(
         spec = (data.tokenizer or "bpe").lower() if tokenizer is None else None
         for folder, each in zip(folders, divided, strict=True):
             folder.parent.mkdir(exist_ok=True)
-            write_tokens(folder, each.parts, vocabulary, kind_of(each.main, data), each.notes)
+            kind = kind_of(each.main, data, vocabulary.tokenizer)
+            write_tokens(folder, each.parts, vocabulary, kind, each.notes)
             more = {"tokenizer": spec, "val_cut_short": each.val_cut_short}
             write_json(folder / META, read_json(folder / META) | more)

@@ -11,11 +11,18 @@ import xxhash
 
 from smallforge.config.settings import DataSettings
 from smallforge.data import own_template
+from smallforge.data.language_marks import family_of, tag_languages
 from smallforge.data.markers import TextEncoder, describe_markers, reads_markers, without_markers
 from smallforge.data.messages import Conversation
 from smallforge.data.own_rows import Group
 from smallforge.data.pairs import Pair
 from smallforge.data.shapes import Item
+from smallforge.data.source_target import (
+    RESPONSES,
+    Example,
+    SourceTargetEncoder,
+    not_for_encoder_decoder,
+)
 from smallforge.data.spool import Side, Spool
 from smallforge.data.stored import LEARNT
 from smallforge.data.token_files import FORMAT, META, dtype_for
@@ -28,12 +35,17 @@ from smallforge.system.files import write_json
 
 Part = tuple[Spool, Side]
 T = TypeVar("T")
+_TWO_SIDED = ("pairs", RESPONSES)
 
 
-def kind_of(spool: Spool, data: DataSettings) -> str:
-    if spool.own_kinds:
-        return min(spool.own_kinds)
-    return "pairs" if data.source_lang else "text" if spool.is_text else "conversations"
+def kind_of(spool: Spool, data: DataSettings, tokenizer: Tokenizer | None = None) -> str:
+    kind = "pairs" if data.source_lang else "text" if spool.is_text else "conversations"
+    kind = min(spool.own_kinds, default=kind)
+    if kind == "pairs" or not (tokenizer and family_of(tokenizer).pretrained):
+        return kind
+    if kind != "conversations":
+        raise not_for_encoder_decoder(spool.name, kind)
+    return RESPONSES
 
 
 def learn_vocabulary(
@@ -61,7 +73,9 @@ def learn_vocabulary(
     if data.target_tokenizer and target is None:
         target = learn(data.target_tokenizer, slice(1, 2))
     tokenizer = tokenizer or learn(data.tokenizer or "bpe", slice(1 if target else 2))
-    kind = kind_of(spool, data)
+    kind = kind_of(spool, data, tokenizer)
+    if family_of(tokenizer).pretrained:
+        return Vocabulary(tokenizer, target)
     if kind != "text" and tokenizer.kind == "ids":
         raise InputError(f"{spool.name} holds {kind}, which need a tokenizer. Pass --tokenizer.")
     if kind not in ("text", "pairs"):
@@ -75,6 +89,9 @@ def learn_vocabulary(
     if kind == "pairs":
         for each in filter(None, (tokenizer, target)):
             _ready_for_pairs(each)
+        if data.both_directions and target:
+            raise InputError("--both-directions needs one tokenizer, and this model has two.")
+        tag_languages(tokenizer, data)
     return Vocabulary(tokenizer, target)
 
 
@@ -118,8 +135,9 @@ def write_tokens(
         text = TextEncoder(vocabulary.tokenizer, spool.data)
         if kind == "text":
             blocks = _text_blocks(spool, side, text)
-        elif kind == "pairs":
-            blocks = _example_blocks(spool, side, _PairEncoder(vocabulary), folder / name)
+        elif kind in _TWO_SIDED:
+            sides = SourceTargetEncoder(vocabulary, spool.data, spool.name)
+            blocks = _example_blocks(spool, side, sides, folder / name)
         else:
             chats = _ChatEncoder(text, spool.data.reader_version)
             blocks = _example_blocks(spool, side, chats, folder / name)
@@ -130,13 +148,16 @@ def write_tokens(
                 counts.update(tokens=len(ids), bytes=size, unknown=int((ids == unknown_id).sum()))
                 update(counts["bytes"] / spool.bytes, f"{counts['tokens']:,} tokens")
         digest.update(name.encode())
-        if kind not in ("text", "pairs") and spool.data.reader_version > 1:
+        if kind not in ("text", *_TWO_SIDED) and spool.data.reader_version > 1:
             digest.update(chats.masks.digest())  # a changed weight changes no id
             notes += [n for n in chats.format.notes(f"{spool.name} ({name})") if n not in notes]
         meta[f"{name}_tokens"] = counts["tokens"]
         markers[spool.name].update(text.found)
         counts["unknown"] -= text.found[vocabulary.tokenizer.config.get("unk_token", "")]
-        if counts["unknown"] and vocabulary.tokenizer.config[
+        if family_of(vocabulary.tokenizer).pretrained:
+            if sides.unknown.tokens:
+                notes.append(sides.unknown.describe(f"{spool.name} ({name})"))
+        elif counts["unknown"] and vocabulary.tokenizer.config[
             "unk_token"
         ] != vocabulary.tokenizer.config.get("eos_token"):
             notes.append(
@@ -180,7 +201,7 @@ def _text_blocks(spool: Spool, side: Side, text: TextEncoder) -> Iterator[tuple[
 
 
 def _example_blocks(
-    spool: Spool, side: Side, encode: Callable[[list[Item]], list["Example"]], stem: Path
+    spool: Spool, side: Side, encode: Callable[[list[Item]], list[Example]], stem: Path
 ) -> Iterator[tuple[Ids, int]]:
     """The index has a row (length, source length, first target) for each example."""
     sized = ((item, _size(item)) for item in spool.items(side))
@@ -204,10 +225,6 @@ def _size(item: Item) -> int:
     return len(str(item))
 
 
-Example = tuple[Ids, Any, int]
-"""Ids, which of them are targets, and how many of the first are the source sentence."""
-
-
 class _ChatEncoder:
     def __init__(self, text: TextEncoder, reader_version: int) -> None:
         from smallforge.data import reader_1
@@ -225,20 +242,4 @@ class _ChatEncoder:
             self.masks.update(mask.tobytes())
         for ids in self.text.encode([(item, True) for item in items if isinstance(item, str)]):
             examples.append((ids, np.arange(len(ids)) > 0, 0))
-        return examples
-
-
-class _PairEncoder:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.source, self.target = vocabulary.tokenizer, vocabulary.output
-
-    def __call__(self, items: list[Item]) -> list[Example]:
-        pairs = [item for item in items if isinstance(item, Pair)]
-        sources = self.source.encode_many([pair.source for pair in pairs])
-        targets = self.target.encode_many([pair.target for pair in pairs])
-        between = np.array([self.source.eos_id, self.target.special_id("bos_token")])
-        examples: list[Example] = []
-        for source, target in zip(sources, targets, strict=True):
-            ids = np.concatenate([source, between, target, np.array([self.target.eos_id])])
-            examples.append((ids, np.arange(len(ids)) > len(source) + 1, len(source) + 1))
         return examples

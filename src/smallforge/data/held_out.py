@@ -8,12 +8,19 @@ from smallforge.data.holding_out import Member, divide
 from smallforge.data.messages import Conversation
 from smallforge.data.own_rows import Group
 from smallforge.data.several import sources_of
+from smallforge.data.shapes import Item
 from smallforge.data.sources import Source
 from smallforge.data.spool import Spool
 from smallforge.system.disk_cache import cache_root
 
 
 def held_out_conversations(data: DataSettings, whole: bool) -> list[Conversation]:
+    items = held_out_rows(data, whole)
+    firsts = (item.conversations[0] if isinstance(item, Group) else item for item in items)
+    return [item for item in firsts if isinstance(item, Conversation)]
+
+
+def held_out_rows(data: DataSettings, whole: bool) -> list[Item]:
     members = [each for each, _ in sources_of(data, whole) if isinstance(each, Member)]
     with ExitStack() as stack:
 
@@ -22,6 +29,4 @@ def held_out_conversations(data: DataSettings, whole: bool) -> list[Conversation
             return Spool(source, file, data, max_bytes)
 
         parts = (each.parts.get("val") for each in divide(members, data, spool))
-        items = (item for held, side in filter(None, parts) for item in held.items(side))
-        firsts = (item.conversations[0] if isinstance(item, Group) else item for item in items)
-        return [item for item in firsts if isinstance(item, Conversation)]
+        return [item for held, side in filter(None, parts) for item in held.items(side)]

@@ -68,7 +68,8 @@ def divide(
             raise InputError(
                 f"Of {odd.name} and {val.name}, only one holds {kind}. Give data of one kind."
             )
-        others = [each for each in trained if each.parts.get("val") != (val, "val")]
+        # A source's own split goes by one language, which is not enough for the way back.
+        others = [e for e in trained if e.parts.get("val") != (val, "val") or data.both_directions]
         digests = val.digests(side) if others else set()
         for each in others:
             each.notes += _leave_out(each.main, digests, val.name)
@@ -97,6 +98,8 @@ def _leave_out(main: Spool, digests: set[int], name: str) -> list[str]:
     shared, is_all = main.leave_out(digests)
     if is_all:
         return [f"All of {main.name} is in {name} too: val_loss is no held-out score."]
+    if shared and main.data.both_directions:
+        return [f"Left out {shared:,} pairs of {main.name} that share a sentence with validation."]
     return [f"Left out {shared:,} rows or files of {main.name} that {name} has too."] * bool(shared)
 
 

@@ -1,7 +1,11 @@
 """Which language a flag, a column or a file means, however it is spelt."""
 
 import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
 from functools import lru_cache
+from itertools import product
+from string import ascii_lowercase
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,6 +16,10 @@ _FILLERS = re.compile(
     re.IGNORECASE,
 )
 """Words that stand beside the language in a column's name, as in `english_sentence`."""
+_WRITTEN_AS: dict[str | None, str] = {"nb": "no"}
+"""Norwegian text is Bokmål unless it says otherwise."""
+_RELATED = 25
+"""The distance in CLDR's tables below which a reader of one language gets by in the other."""
 
 
 @lru_cache(1024)
@@ -48,3 +56,55 @@ def script_of(name: str) -> str | None:
     """The ISO 15924 code of the script that the language is usually written in."""
     language = language_of(name)
     return language.maximize().script if language else None
+
+
+def english_name(name: str, *, in_full: bool = False) -> str | None:
+    """`in_full` adds the script and the region, where `name` has them."""
+    language = language_of(name)
+    if language is None or not language.language:
+        return None
+    return language.display_name() if in_full else language.language_name()
+
+
+def closest_code(name: str, codes: Sequence[str]) -> str | None:
+    """Which of a model's codes `name` means: `Malay` is `zsm_Latn`, and `zh_TW` is `zho_Hant`."""
+    spelt = [code for code in codes if _plain(code) == _plain(name)]
+    if spelt or (wanted := language_of(name)) is None:
+        return next(iter(spelt), None)
+    fitting = {
+        code: wanted.distance(own)
+        for code in codes
+        if (own := language_of(code)) is not None
+        and _WRITTEN_AS.get(own.language, own.language)
+        == _WRITTEN_AS.get(wanted.language, wanted.language)
+        and (own.script == wanted.script or not (own.script and wanted.script))
+    }
+    return min(fitting, key=fitting.__getitem__, default=None)
+
+
+def nearest_code(name: str, codes: Sequence[str] = ()) -> str:
+    """A close relative of `name` or else the most alike in spelling, by default of all languages
+    that have a code of two letters."""
+    every = map("".join, product(ascii_lowercase, repeat=2))
+    codes = codes or [code for code in every if english_name(code)]
+    if wanted := language_of(name):
+
+        def distance(code: str) -> int:
+            own = language_of(code)
+            if own is None:
+                return _RELATED
+            return 0 if own.language == wanted.language else wanted.distance(own)
+
+        if distance(relative := min(codes, key=distance)) < _RELATED:
+            return relative
+    typed = (english_name(name) or name).lower()
+
+    def likeness(code: str) -> float:
+        spellings = (code.lower(), (english_name(code) or "").lower())
+        return max(SequenceMatcher(None, typed, each).ratio() for each in spellings)
+
+    return max(codes, key=likeness)
+
+
+def _plain(code: str) -> str:
+    return code.lower().replace("-", "_")

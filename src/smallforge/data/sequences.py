@@ -14,10 +14,19 @@ _POOL_STEPS = 64
 
 
 class Sequences(Examples):
-    """A conversation that is too long is cut and keeps its end token. A long pair is dropped."""
+    """A conversation that is too long is cut and keeps its end token. A long pair is dropped.
+
+    With `source_ending`, a long source is cut instead, and keeps that many of its last ids.
+    """
 
     def __init__(
-        self, stored: Stored, seq_len: int, pad_id: int, end_id: int | None, train_all: bool = False
+        self,
+        stored: Stored,
+        seq_len: int,
+        pad_id: int,
+        end_id: int | None,
+        train_all: bool = False,
+        source_ending: int = 0,
     ) -> None:
         assert stored.rows is not None and stored.mask is not None
         self.ids, self.mask = stored.ids, stored.mask
@@ -25,12 +34,16 @@ class Sequences(Examples):
         totals, sources, first_targets = stored.rows.astype(np.int64).T
         lengths = totals - sources - 1
         self.pairs = bool(sources.any())
+        self.source_ending, whole_sources = source_ending, sources
+        if source_ending:
+            sources = np.minimum(sources, seq_len)
         if self.pairs:
             kept = np.maximum(sources, lengths) <= seq_len
         else:
             kept = (first_targets < seq_len) | (lengths <= seq_len) | train_all
         self.dropped = int((~kept).sum())
         self.starts, self.sources = (totals.cumsum() - totals)[kept], sources[kept]
+        self.whole_sources = whole_sources[kept]
         self.row_numbers = np.flatnonzero(kept)
         self.is_cut = lengths[kept] > seq_len
         self.lengths = np.minimum(lengths[kept], seq_len)
@@ -44,13 +57,17 @@ class Sequences(Examples):
 
     def example(self, key: int) -> tuple[Ids, Ids, Ids]:
         """The source, the ids that follow it, and which of those are targets."""
-        start = self.starts[key] + self.sources[key]
+        start = self.starts[key] + self.whole_sources[key]
         span = slice(start, start + self.lengths[key] + 1)
         ids, uses = self.ids[span].astype(np.int64), self.mask[span]
         mask = uses != BARRED if self.train_all else uses == LEARNT
         if self.is_cut[key] and self.end_id is not None and uses[-1] == LEARNT:
             ids[-1] = self.end_id
-        return self.ids[self.starts[key] : start], ids, mask
+        source = self.ids[self.starts[key] : start]
+        if len(source) > self.sources[key]:
+            ending = self.source_ending
+            source = np.concatenate([source[: self.seq_len - ending], source[-ending:]])
+        return source, ids, mask
 
     def row_name(self, key: int) -> int:
         return int(self.row_numbers[key])
@@ -77,6 +94,11 @@ class Sequences(Examples):
 
     def describe_dropped_rows(self, purpose: str) -> str:
         total, limit = len(self) + self.dropped, f"{self.seq_len} tokens (--seq-len)"
+        if self.source_ending:
+            return (
+                f"Of {total:,} {purpose} rows, {self._cut_sources:,} had their prompt cut to "
+                f"{limit}, and {self.dropped:,} were dropped because the answer is longer."
+            )
         if self.pairs:
             dropped = f"{self.dropped:,} were dropped as longer than {limit}"
             return f"Of {total:,} {purpose} pairs, {dropped}."
@@ -85,8 +107,12 @@ class Sequences(Examples):
             f"{self.dropped:,} were dropped because the prompt alone fills them."
         )
 
+    @property
+    def _cut_sources(self) -> int:
+        return int((self.whole_sources > self.sources).sum())
+
     def warn_of_dropped_rows(self, purpose: str) -> None:
-        if self.dropped or self.is_cut.any():
+        if self.dropped or self.is_cut.any() or self._cut_sources:
             log.warning("%s", self.describe_dropped_rows(purpose))
 
     def refine(self, keys: Keys) -> list[Keys]:

@@ -108,7 +108,7 @@ class Spool:
             raw = text.encode(errors="replace")  # JSON can spell half of a surrogate pair
             key = raw
             if self._by_source and isinstance(item, Pair):
-                key = " ".join(item.source.casefold().split()).encode(errors="replace")
+                key = _sentence_key(item.source)
             self.kinds[kind] += 1
             self.bytes += len(raw)
             if isinstance(item, Conversation):  # JSON has no raw newline
@@ -194,18 +194,26 @@ class Spool:
     def digests(self, side: Side) -> set[int]:
         """Of the records that lie wholly on one side."""
         whole = (record for record in self.records() if not self._gives_tail(record))
-        return {record.digest for record in whole if self._is_held(record) == (side == "val")}
+        own = (record for record in whole if self._is_held(record) == (side == "val"))
+        return {digest for record in own for digest in self._digests_of(record)}
+
+    def _digests_of(self, record: Record) -> list[int]:
+        """For the way back, a pair's target is a source too."""
+        if record.kind != PAIR or not self.data.both_directions:
+            return [record.digest]
+        key = _sentence_key(json.loads(self._read(record.start, record.size))[1])
+        return [record.digest, xxhash.xxh64_intdigest(key, self.data.split_seed)]
 
     def leave_out(self, digests: set[int]) -> tuple[int, bool]:
         """Drop those from the training side, unless that is all of it. Returns how many it has,
         and whether they are all."""
-        shared, total, found = 0, 0, set()
+        rows, found = Counter[int](), set()
         for record in self.records():
             if record.digest not in self._left_out and not self._is_held(record):
-                total += 1
-                if record.digest in digests:
-                    shared += 1
+                rows[record.digest] += 1
+                if not digests.isdisjoint(self._digests_of(record)):
                     found.add(record.digest)
+        shared, total = sum(rows[digest] for digest in found), rows.total()
         if shared < total:
             self._left_out |= found
         return shared, shared == total
@@ -270,6 +278,10 @@ class Spool:
             else:
                 content, _, place = text.partition("\n")
                 yield replace(Conversation(*json.loads(content)), place=place)
+
+
+def _sentence_key(sentence: str) -> bytes:
+    return " ".join(sentence.casefold().split()).encode(errors="replace")
 
 
 def _starts_character(byte: int) -> bool:

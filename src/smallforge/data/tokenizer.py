@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, trainers
 
 from smallforge.system.errors import InputError
-from smallforge.system.files import open_text, read_json, write_json, write_text
+from smallforge.system.files import open_text, read_json, replacing, write_json, write_text
 
 Ids = NDArray[np.integer[Any]]
 SPECIALS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
@@ -29,19 +29,26 @@ SPLIT_PATTERN = (
 pattern that it does not know, so not a character of it may change."""
 _LONGEST_WORD = 256
 MORE_TEMPLATES = "additional_chat_templates"
-_SETTINGS = ("kind", "template_date")
+TRANSLATOR_SETTINGS = ("language_marks", "library_class", "reads_language", "writes_language")
+_SETTINGS = ("kind", "template_date", *TRANSLATOR_SETTINGS)
+_PIECES = "sentencepiece.model"
 _END_TOKENS = ("</s>", END_OF_TEXT, "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Tokenizer:
-    """`config` has the keys of a `tokenizer_config.json`, and `kind`."""
+    """`config` has the keys of a `tokenizer_config.json`, and `kind`.
 
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    `pieces` is a SentencePiece model. It then cuts the text, and `backend` only holds the ids.
+    """
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, config: dict[str, Any], pieces: bytes = b""
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # a marker that a user types stays text
-        self.backend, self.config = backend, config
+        self.backend, self.config, self.pieces = backend, config, pieces
         self.kind: str = config.get("kind", "file")
 
     @classmethod
@@ -111,7 +118,23 @@ class Tokenizer:
             files["default"] = template
         if files:
             found["chat_template"] = {name: _read(each) for name, each in sorted(files.items())}
-        return cls.configured(backend, found, str(file))
+        tokenizer = cls.configured(backend, found, str(file))
+        if tokenizer.kind == "sentencepiece":
+            tokenizer._read_pieces(file.with_name(_PIECES))
+        return tokenizer
+
+    def _read_pieces(self, file: Path) -> None:
+        try:
+            self.pieces = file.read_bytes()
+            self._cutter.encode("a")
+        except (OSError, RuntimeError):
+            raise InputError(f"{file} is damaged or missing. Restore it from a copy.") from None
+
+    @cached_property
+    def _cutter(self) -> Any:
+        from sentencepiece import SentencePieceProcessor
+
+        return SentencePieceProcessor(model_proto=self.pieces)
 
     @classmethod
     def configured(
@@ -135,11 +158,15 @@ class Tokenizer:
         return tokenizer
 
     def copy(self) -> "Tokenizer":
-        return Tokenizer(tokenizers.Tokenizer.from_str(self.backend.to_str()), dict(self.config))
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        return Tokenizer(backend, dict(self.config), self.pieces)
 
     def save(self, folder: Path) -> None:
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_json(folder / "tokenizer_config.json", self.config)
+        if self.pieces:
+            with replacing(folder / _PIECES) as partial:
+                partial.write_bytes(self.pieces)
 
     def add_specials(self, tokens: Sequence[str]) -> None:
         self.backend.add_special_tokens([AddedToken(t, normalized=False) for t in tokens])
@@ -202,7 +229,7 @@ class Tokenizer:
     @property
     def fingerprint(self) -> str:
         return xxhash.xxh64_hexdigest(
-            (self.backend.to_str() + json.dumps(self.config, sort_keys=True)).encode()
+            (self.backend.to_str() + json.dumps(self.config, sort_keys=True)).encode() + self.pieces
         )
 
     def extends(self, other: "Tokenizer") -> bool:
@@ -231,6 +258,10 @@ class Tokenizer:
 
     def encode_many(self, texts: list[str], *, markers: bool = False) -> list[Ids]:
         """Like `encode`, but a character that was never seen becomes `<unk>`."""
+        if self.pieces:
+            ids, unknown = self._ids_of_pieces, self.special_id("unk_token")
+            cut = self._cutter.encode(texts, out_type=str)
+            return [np.array([ids.get(piece, unknown) for piece in each], np.int32) for each in cut]
         if markers and any(map(self.marker_pattern.search, texts)):
             return self._encode_with_markers(texts)
         if self.kind == "byte":
@@ -239,6 +270,10 @@ class Tokenizer:
             return [self._encode_characters(text) for text in texts]
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    @cached_property
+    def _ids_of_pieces(self) -> dict[str, int]:
+        return self.backend.get_vocab()
 
     def _encode_with_markers(self, texts: list[str]) -> list[Ids]:
         if self.backend.token_to_id(END_OF_TEXT) is None and self.eos_id is not None:

@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from smallforge.data.tokenizer import MAX_VOCABULARY, MORE_TEMPLATES, SMALLEST_BPE, Tokenizer
+from smallforge.data.tokenizer import (
+    MAX_VOCABULARY,
+    MORE_TEMPLATES,
+    SMALLEST_BPE,
+    TRANSLATOR_SETTINGS,
+    Tokenizer,
+)
 from smallforge.system.console import log
 from smallforge.system.downloads import could_be_repository, fetch_file, fetch_optional
 from smallforge.system.errors import InputError, first_line
@@ -43,6 +49,10 @@ def _load(path: Path) -> Tokenizer:
     template, the ids have to be its ids. Otherwise it is not worth the seconds of importing it."""
     tokenizer, folder = Tokenizer.load(path), path if path.is_dir() else path.parent
     beside = folder / "tokenizer_config.json"
+    if tokenizer.pieces:
+        raise InputError(f"The tokenizer in {folder} serves only its own model. Fine-tune that.")
+    for key in TRANSLATOR_SETTINGS:  # they tell of the model that it came with
+        tokenizer.config.pop(key, None)
     if not (tokenizer.templates and path in (folder, folder / "tokenizer.json")):
         return tokenizer
     if not beside.is_file() or "kind" in (found := read_json(beside)):

@@ -11,7 +11,10 @@ import numpy as np
 from smallforge.config.settings import Settings
 from smallforge.data.batches import IGNORE, Examples
 from smallforge.data.chat_format import ChatFormat
+from smallforge.data.language_marks import answering_frame
 from smallforge.data.messages import Conversation, is_learnt
+from smallforge.data.mixture import Mixture
+from smallforge.data.sequences import Sequences
 from smallforge.data.stored import LEARNT
 from smallforge.data.tokenizer import Ids
 from smallforge.data.vocabulary import Vocabulary
@@ -20,6 +23,7 @@ from smallforge.evaluation.tallies import Tally
 from smallforge.evaluation.translation import chrf_tally
 from smallforge.inference.batching import complete_many
 from smallforge.inference.chat import Chat
+from smallforge.inference.responding import respond
 from smallforge.inference.sampling import Sampling
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.errors import InputError
@@ -147,5 +151,31 @@ def validation_scores(
         Answer("", tokenizer.decode(reference), each.text, each.finish_reason)
         for reference, each in zip(references[mine], found, strict=True)
     ]
+    return _gathered(own, machine)
+
+
+def response_scores(
+    model: LanguageModel,
+    val: Examples,
+    vocabulary: Vocabulary,
+    settings: Settings,
+    machine: Machine,
+) -> dict[str, float]:
+    """`validation_scores` for an encoder-decoder."""
+    assert isinstance(val, Sequences | Mixture)
+    chosen = settings.evaluation
+    rows = [val.example(key) for [key] in val.evaluation_batches(1, chosen.max_tokens, chosen.part)]
+    greedy = Sampling(_room_for([target for _, target, _ in rows]), temperature=0)
+    rows, frame = rows[machine.rank :: machine.ranks], answering_frame(vocabulary, settings.data)
+    with evaluating(model, machine), machine.autocast():
+        found = respond(model, frame, [source.tolist() for source, _, _ in rows], greedy)
+    own = [
+        Answer("", vocabulary.output.decode(target), each.text, each.finish_reason)
+        for (_, target, _), each in zip(rows, found, strict=True)
+    ]
+    return _gathered(own, machine)
+
+
+def _gathered(own: list[Answer], machine: Machine) -> dict[str, float]:
     answers = [answer for share in machine.gather(own) for answer in share]
     return {f"val_{name}": tally.value for name, tally in answer_tallies(answers).items()}

@@ -7,6 +7,7 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
+from smallforge.data.language_marks import start_length
 from smallforge.data.languages import script_of
 from smallforge.data.mixture import Mixture
 from smallforge.data.sequences import Sequences
@@ -67,10 +68,10 @@ def validation_scores(
         key for batch in val.evaluation_batches(1, settings.evaluation.max_tokens) for key in batch
     ]
     pairs = [val.example(key) for key in keys[machine.rank :: machine.ranks]]
+    given = start_length(vocabulary.tokenizer)
+    sources, starts = [p[0].tolist() for p in pairs], [p[1][:given].tolist() for p in pairs]
     with evaluating(model, machine), machine.autocast():
-        found = translate_ids(
-            model, vocabulary, [p[0].tolist() for p in pairs], Search(beam=1), val.seq_len
-        )
+        found = translate_ids(model, vocabulary, sources, Search(beam=1), val.seq_len, starts)
     texts = [each.text for each in found]
     shares = machine.gather((texts, [vocabulary.output.decode(p[1]) for p in pairs]))
     translations, references = (

@@ -6,18 +6,30 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from smallforge.data.language_marks import family_of, start_id
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.language_model import LanguageModel
 
 
-def length_limit(source_length: int, longest: int) -> int:
-    return min(2 * source_length + 10, longest)
+def length_limit(source_length: int, longest: int, ratio: int = 2) -> int:
+    return min(ratio * source_length + 10, longest)
+
+
+def length_ratio(vocabulary: Vocabulary) -> int:
+    """A tokenizer that was fitted elsewhere may spell the target in far smaller pieces."""
+    return 3 if family_of(vocabulary.tokenizer).pretrained else 2
 
 
 def barred_tokens(vocabulary: Vocabulary, size: int) -> list[int]:
-    """Ids that a translation never holds: markers other than the end, and ids without a token."""
+    """Ids that a translation never holds: markers other than the end, and ids without a token.
+
+    A pretrained model may write its markers, as in `transformers`: after an unknown token that it
+    has learnt to expect, it goes on well. Only Marian never learnt to avoid its padding.
+    """
     target = vocabulary.output
     specials = [index for index in target.specials.values() if index != target.eos_id]
+    if family_of(vocabulary.tokenizer).pretrained:
+        specials = [vocabulary.pad_id] * (target.config.get("language_marks") == "marian")
     return [*specials, *range(target.vocab_size, size)]
 
 
@@ -29,31 +41,34 @@ def beam_search(
     beam: int,
     length_penalty: float,
     longest: int,
+    starts: list[list[int]] | None = None,
 ) -> list[list[int]]:
     """The best translation of each source, by log-probability / length ** `length_penalty`.
 
-    A sentence is done when `beam` hypotheses have ended, and then leaves the batch.
+    A sentence is done when `beam` hypotheses have ended, and then leaves the batch. `starts` are
+    the ids that each translation goes on from, all of one length.
     """
     device, end = next(model.parameters()).device, vocabulary.output.eos_id
     padded = pad_sequence([torch.tensor(s) for s in sources], True, vocabulary.pad_id)
     cache = model.read(padded.to(device))
-    limits = torch.tensor([length_limit(len(s), longest) for s in sources], device=device)
+    starts = starts or [[start_id(vocabulary.output)]] * len(sources)
+    given, ratio = len(starts[0]), length_ratio(vocabulary)
+    limits = torch.tensor(
+        [length_limit(len(s), longest - given + 1, ratio) for s in sources], device=device
+    )
     live = list(range(len(sources)))
     ended: list[list[tuple[float, list[int]]]] = [[] for _ in sources]
-    tokens = torch.full(
-        (len(sources), 1), vocabulary.output.special_id("bos_token") or 0, device=device
-    )
+    tokens = torch.tensor(starts, device=device)
     scores = torch.zeros(len(sources), 1, device=device)  # (sentences, hypotheses)
     while live:
-        length = tokens.shape[1]
-        log_p = (
-            model.head(model.features(tokens[:, -1:], cache).states[:, -1]).float().log_softmax(-1)
-        )
+        length = tokens.shape[1] - given + 1
+        unread = tokens if length == 1 else tokens[:, -1:]
+        log_p = model.head(model.features(unread, cache).states[:, -1]).float().log_softmax(-1)
         log_p[:, barred_tokens(vocabulary, log_p.shape[1])] = -math.inf
         best, parents, words = _candidates(log_p, scores, 2 * beam)
         ends = (words == end) | (limits[:, None] <= length)
         for row, rank in (ends[:, :beam] & best[:, :beam].isfinite()).nonzero().tolist():
-            ids = tokens[parents[row, rank], 1:].tolist() + [
+            ids = tokens[parents[row, rank], given:].tolist() + [
                 w for w in [int(words[row, rank])] if w != end
             ]
             ended[live[row]].append((float(best[row, rank]) / length**length_penalty, ids))

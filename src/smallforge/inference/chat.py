@@ -22,7 +22,7 @@ class Chat:
             log.warning("This model was not trained on conversations. Fine-tune it on some first.")
         self.model, self.tokenizer, self.context = model, tokenizer, context
         self.format = ChatFormat(tokenizer)
-        self.system = [_message("system", system)] if system else []
+        self.system = [checked_message("system", system)] if system else []
         self.stop_ids = (tokenizer.eos_id, self.format.end_id)
         self.turns: list[Message] = []
 
@@ -30,7 +30,7 @@ class Chat:
         self, text: str, sampling: Sampling, on_text: Callable[[str], object] | None = None
     ) -> Completion:
         """The oldest exchanges are forgotten until there is room for the answer."""
-        turns = [*self.turns, _message("user", text)]
+        turns = [*self.turns, checked_message("user", text)]
         room = self.context - min(sampling.max_new_tokens, self.context // 4)
         while len(prompt := self.format.prompt(self.system + turns)) > room and len(turns) > 1:
             turns = turns[2:]
@@ -52,7 +52,7 @@ class Chat:
         prompts = []
         for question in questions:
             for message in question.messages:
-                _message(message["role"], message.get("content", ""))
+                checked_message(message["role"], message.get("content", ""))
             has_own = any(message["role"] == "system" for message in question.messages[:1])
             messages = question.messages if has_own else self.system + question.messages
             try:
@@ -71,7 +71,7 @@ class Chat:
         )
 
 
-def _message(role: str, text: str) -> Message:
+def checked_message(role: str, text: str) -> Message:
     if re.search("[\ud800-\udfff]", text):  # how Python hands on bytes that it cannot decode
         raise InputError(
             f"The {role} message holds bytes that are not UTF-8, so it was not sent. "

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from smallforge.data.tokenizer import Tokenizer
+from smallforge.config.settings import DataSettings
+from smallforge.data.language_marks import Frame, family_of, frame_of
+from smallforge.data.source_target import Unknown
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.inference.beam import beam_search, length_limit
+from smallforge.inference.beam import beam_search, length_limit, length_ratio
 from smallforge.models.language_model import LanguageModel
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
@@ -42,15 +44,19 @@ def translate(
     search: Search,
     longest: int,
     first_number: int = 1,
+    frame: Frame | None = None,
 ) -> list[str]:
     """A line that is longer than `longest` tokens is translated in parts, with a warning."""
     tokenizer, sources, owners = vocabulary.tokenizer, [], []
+    frame = frame or frame_of(vocabulary, DataSettings())
+    if family_of(tokenizer).pretrained:
+        _warn_of_unknown(frame, list(lines))
     for index, line in enumerate(lines):
         if tokenizer.kind == "char" and (unseen := tokenizer.unseen(line.strip())):
             log.warning(
                 "Line %d has %r, which the tokenizer never saw.", first_number + index, unseen[0]
             )
-        parts = _parts(line.strip(), tokenizer, longest) if line.strip() else []
+        parts = _parts(line.strip(), frame, longest) if line.strip() else []
         if len(parts) > 1:
             log.warning(
                 "Line %d is longer than %d tokens, and is translated in %d parts.",
@@ -61,18 +67,26 @@ def translate(
         sources += parts
         owners += [index] * len(parts)
     results: list[list[str]] = [[] for _ in lines]
-    found = translate_ids(model, vocabulary, sources, search, longest)
+    found = translate_ids(model, vocabulary, sources, search, longest, [frame.start] * len(sources))
     for owner, each in zip(owners, found, strict=True):
         results[owner].append(each.text)
     cut = sorted({first_number + o for o, each in zip(owners, found, strict=True) if each.is_cut})
     if cut:
         log.warning(
             "%d of %d translations hit their length limit and may be unfinished: line %s%s. "
-            "The limit is twice the source's tokens plus 10, and at most %d.",
+            "The limit is %s the source's tokens plus 10, and at most %d.",
             *(len(cut), len(lines), ", ".join(map(str, cut[:10])), " and more" * (len(cut) > 10)),
+            "twice" if length_ratio(vocabulary) == 2 else "three times",
             longest,
         )
     return [" ".join(parts) for parts in results]
+
+
+def _warn_of_unknown(frame: Frame, lines: list[str]) -> None:
+    unknown = Unknown()
+    unknown.add(frame.vocabulary.tokenizer, lines, frame.sources(lines))
+    if unknown.tokens:
+        log.warning("%s", unknown.describe("the input"))
 
 
 def translate_ids(
@@ -81,7 +95,10 @@ def translate_ids(
     sources: list[list[int]],
     search: Search,
     longest: int,
+    starts: list[list[int]] | None = None,
 ) -> list[Translation]:
+    """`starts` are the ids that the decoder is given for each source."""
+    room, ratio = longest - (len(starts[0]) - 1 if starts else 0), length_ratio(vocabulary)
     order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
     translations = [Translation("", False)] * len(sources)
     for at in range(0, len(order), search.batch_size):
@@ -93,17 +110,18 @@ def translate_ids(
             search.beam,
             search.length_penalty,
             longest,
+            starts and [starts[i] for i in batch],
         )
         for index, ids in zip(batch, found, strict=True):
             text = " ".join(vocabulary.output.decode(ids).splitlines()).strip()
-            is_cut = len(ids) >= length_limit(len(sources[index]), longest)  # no room for its end
+            is_cut = len(ids) >= length_limit(len(sources[index]), room, ratio)  # no room to end
             translations[index] = Translation(text, is_cut)
     return translations
 
 
-def _parts(text: str, tokenizer: Tokenizer, longest: int) -> list[list[int]]:
+def _parts(text: str, frame: Frame, longest: int) -> list[list[int]]:
     """Halves the text, at the strongest break near its middle, until each part fits."""
-    ids: list[Any] = [*tokenizer.encode_many([text])[0].tolist(), tokenizer.eos_id]
+    ids: list[int] = frame.sources([text])[0].tolist()
     if len(ids) <= longest or len(text) < 2:
         return [ids]
     middle = len(text) // 2
@@ -113,4 +131,4 @@ def _parts(text: str, tokenizer: Tokenizer, longest: int) -> list[list[int]]:
     )
     spans = next(filter(None, found), [(middle, middle)])
     start, end = min(spans, key=lambda span: abs(span[0] - middle))
-    return _parts(text[:start], tokenizer, longest) + _parts(text[end:], tokenizer, longest)
+    return _parts(text[:start], frame, longest) + _parts(text[end:], frame, longest)

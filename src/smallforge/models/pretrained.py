@@ -1,20 +1,18 @@
-"""A causal model of the `transformers` library, behind the interface of the built-in ones."""
+"""Loading a model of the `transformers` library, and a causal one behind our own interface."""
 
 import inspect
-import json
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from smallforge.layers.cache import Cache, advance
+from smallforge.models.encoder_decoder import EncoderDecoder, refuse_other_type
 from smallforge.models.hub_kernels import forbid_hub_kernels
-from smallforge.models.language_model import Features, LanguageModel
-from smallforge.models.library_attention import guard_attention
+from smallforge.models.language_model import Features
+from smallforge.models.library_model import CACHE_NAMES, LibraryModel, without_code
 from smallforge.system.errors import InputError, first_line
 
-_CACHE_NAMES = ("cache", "past_key_values")
-"""As the library's newer and older versions call it."""
 _ATTENTION = {"full_attention", "sliding_attention"}
 _LEAST_SAVED = 64
 """Tokens, below which a second pass through the layers costs more than it saves."""
@@ -22,13 +20,13 @@ _LEAST_SAVED = 64
 
 def load_pretrained(
     name: str, dropout: float, trusted: bool = False, *, as_stored: bool = False
-) -> "Pretrained":
+) -> LibraryModel:
     """Only a `trusted` model may use kernels from the Hub. None brings code of its own.
 
     `as_stored` is for adapters, which convert a layer at a time: the weights keep the precision of
     their file, so that a float32 copy of all of them never exists.
     """
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -37,46 +35,54 @@ def load_pretrained(
         if not trusted:
             forbid_hub_kernels(config)
         config.dtype = None  # so that `auto` goes by the weights themselves
-        module = AutoModelForCausalLM.from_pretrained(
+        module = _auto_class(name, config).from_pretrained(
             name,
             config=config,
             dtype="auto" if as_stored else torch.float32,
             trust_remote_code=False,
         )
+    except InputError:
+        raise
     except (OSError, ValueError) as error:
         cause = first_line(error)
-        raise InputError(f"{name} cannot be loaded as a causal language model: {cause}") from None
+        raise InputError(
+            f"{name} cannot be loaded as a causal language model or a translator: {cause}"
+        ) from None
     module.config.dtype = torch.float32  # what it computes in
-    return Pretrained(module, dropout)
+    return wrap(module, dropout)
 
 
-def from_description(description: dict[str, Any], dropout: float) -> "Pretrained":
-    """The architecture that `Pretrained.description` recorded, with random weights."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+def from_description(description: dict[str, Any], dropout: float) -> LibraryModel:
+    """The architecture that `LibraryModel.description` recorded, with random weights."""
+    from transformers import AutoConfig
 
-    config = AutoConfig.for_model(**_without_code(description))
+    config = AutoConfig.for_model(**without_code(description))
     forbid_hub_kernels(config)
-    module = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    auto = _auto_class("The run's base", config)
+    module = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if config.is_encoder_decoder:
+        return EncoderDecoder.described(module, description, dropout)
     return Pretrained(module, dropout)
 
 
-def _without_code(config: dict[str, Any]) -> dict[str, Any]:
-    """Without the keys by which a configuration can name code to fetch."""
-    return {
-        key: _without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not str(key).startswith("_") and key != "auto_map" and "implementation" not in str(key)
-    }
+def wrap(module: Any, dropout: float) -> LibraryModel:
+    return (EncoderDecoder if module.config.is_encoder_decoder else Pretrained)(module, dropout)
 
 
-class Pretrained(LanguageModel):
+def _auto_class(name: str, config: Any) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    if not config.is_encoder_decoder:
+        return AutoModelForCausalLM
+    refuse_other_type(name, config.model_type)
+    return AutoModelForSeq2SeqLM
+
+
+class Pretrained(LibraryModel):
     def __init__(self, module: Any, dropout: float) -> None:
-        super().__init__()
-        guard_attention()
-        self.module = module.eval()
-        self.longest = self.window = getattr(module.config, "max_position_embeddings", None)
+        super().__init__(module)
         accepted = inspect.signature(module.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in accepted), "")
+        self._cache_name = next((name for name in CACHE_NAMES if name in accepted), "")
         self.caches = bool(self._cache_name)
         kinds = set(getattr(module.config, "layer_types", None) or ["full_attention"])
         self._stateful = getattr(module, "_is_stateful", False) or not kinds <= _ATTENTION
@@ -89,8 +95,6 @@ class Pretrained(LanguageModel):
                 layer.p = dropout
             if isinstance(getattr(layer, "attention_dropout", None), float):
                 layer.attention_dropout = dropout
-            if type(getattr(layer, "act", None)).__name__ == "NewGELUActivation":
-                layer.act = nn.GELU(approximate="tanh")  # the same function, as one kernel
 
     @torch.no_grad()
     def _head_is_last(self) -> bool:
@@ -109,15 +113,6 @@ class Pretrained(LanguageModel):
     def head(self) -> nn.Module:  # type: ignore[override]
         head: nn.Module = self.module.get_output_embeddings() if self._apart else self.identity
         return head
-
-    @property
-    def core(self) -> nn.Module:
-        core: nn.Module = self.module
-        return core
-
-    @property
-    def description(self) -> dict[str, Any]:
-        return _without_code(json.loads(self.module.config.to_json_string(use_diff=False)))
 
     def grow_vocabulary(self, size: int) -> None:
         """New tokens start as the mean of the old, which leaves every prediction nearly as it

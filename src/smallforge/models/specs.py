@@ -12,12 +12,17 @@ from typing import Any
 
 from torch import nn
 
+from smallforge.config.layering import LIMITS
+from smallforge.config.request import Flat, under
 from smallforge.config.settings import ModelSettings, Settings
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models import registry
+from smallforge.models.encoder_decoder import T5_TYPES, EncoderDecoder
 from smallforge.models.language_model import LanguageModel, ModelConfig
+from smallforge.models.library_model import LibraryModel
 from smallforge.models.own_class import OwnModel, construct
-from smallforge.models.pretrained import Pretrained, from_description
+from smallforge.models.pretrained import from_description
+from smallforge.system.errors import InputError
 
 TRANSFORMERS = "transformers"
 """The name under which a run records a model of that library."""
@@ -44,6 +49,8 @@ class ModelSpec(ABC):
     """Whether FSDP can shard its blocks as they are built."""
     runs_code = False
     """Whether it is the user's code, which needs their word to run and may see the future."""
+    keeps_tokenizer = False
+    """Whether it works with no tokenizer but its own."""
     source_file: Path | None = None
     """What a run keeps a copy of."""
 
@@ -62,6 +69,10 @@ class ModelSpec(ABC):
     def fixes_context(self, settings: Settings) -> bool:
         """Whether it may fail on more positions than it was built for."""
         return self.runs_code
+
+    def defaults(self, settings: Settings, fp16: bool) -> Flat:
+        """What suits this model, before the task has its say. `fp16` is the machine's choice."""
+        return {}
 
     def spelled_out(self, settings: Settings, vocab_size: int) -> dict[str, Any]:
         """Every option, so that a run does not depend on later sizes and defaults."""
@@ -134,15 +145,58 @@ class ReadyModule(OwnClass):
 
 
 class Transformers(ModelSpec):
-    options, pretrained = ("dropout",), True
+    options: Collection[str] = ("dropout",)
+    pretrained = True
 
-    def __init__(self, description: dict[str, Any], loaded: Pretrained | None = None) -> None:
+    def __init__(self, description: dict[str, Any], loaded: LibraryModel | None = None) -> None:
         self.description, self.loaded = description, loaded
         self.longest = loaded.longest if loaded else None
 
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
         dropout = settings.model.options.get("dropout", 0.0)
         return self.loaded or from_description(self.description, dropout)
+
+
+class PretrainedTranslator(Transformers):
+    """An encoder-decoder of that library. It learns sentence pairs, or prompts and answers."""
+
+    options = ("dropout", "train_embeddings")
+    translates, keeps_tokenizer = None, True
+
+    def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
+        model, options = super().build(settings, vocabulary), settings.model.options
+        assert isinstance(model, EncoderDecoder)
+        dropout, embeddings = options.get("dropout", 0.0), options.get("train_embeddings", False)
+        if not (isinstance(dropout, float | int) and 0 <= dropout < 1 and embeddings in (0, 1)):
+            raise InputError(
+                "model.dropout must be at least 0 and below 1, and model.train_embeddings "
+                "true or false."
+            )
+        if embeddings and settings.lora.enabled:
+            raise InputError("LoRA leaves the embeddings frozen. Leave model.train_embeddings out.")
+        model.set_dropout(dropout)
+        model.train_embeddings(bool(embeddings))
+        return model
+
+    def context(self, settings: Settings) -> int | None:
+        return min(256, self.longest or 256)
+
+    def defaults(self, settings: Settings, fp16: bool) -> Flat:
+        values = under("model", dropout=0.1, train_embeddings=False)
+        if not any(map(settings.flat().get, LIMITS)):
+            values["training.epochs"] = 4.0
+        if settings.data.source_lang and settings.training.is_open("batch_size"):
+            values["training.batch_tokens"] = 768
+        if self.description.get("model_type") in T5_TYPES:
+            # Its weights are about ten times the size of other models', and overflow float16.
+            values |= {} if settings.lora.enabled else {"optimizer.lr": 1e-3}
+            values |= {"training.precision": "fp32"} if fp16 else {}
+        return values
+
+
+def library_spec(description: dict[str, Any], loaded: LibraryModel | None = None) -> Transformers:
+    kind = PretrainedTranslator if description.get("is_encoder_decoder") else Transformers
+    return kind(description, loaded)
 
 
 def spec_of(
@@ -152,5 +206,5 @@ def spec_of(
     if module is not None:
         return ReadyModule(module)
     if name == TRANSFORMERS and description:
-        return Transformers(description)
+        return library_spec(description)
     return OwnClass(name) if ":" in name else BuiltIn(name)

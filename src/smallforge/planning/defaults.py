@@ -20,18 +20,20 @@ def inherit(draft: Request, base: Base) -> Request:
     """The base's architecture and languages, unless others are asked for."""
     model, earlier = draft.model, base.settings
     draft = draft.replace({"base.path": base.name})
-    if base.pretrained:
-        if unknown := set(model.options) - {"dropout"}:
-            raise InputError(
-                f"model.{min(unknown)} does not apply to {base.name}; model.dropout does."
-            )
+    if base.spec:
+        if unknown := set(model.options) - set(base.spec.options):
+            known = " or ".join(f"model.{name}" for name in base.spec.options)
+            raise InputError(f"model.{min(unknown)} does not apply to {base.name}; {known} does.")
         draft = draft.without("model.size").replace({"model.name": TRANSFORMERS}, "base")
-        draft = draft.add("default", {"model.dropout": 0.0})
     elif earlier and not model.size and (model.is_open("name") or model.name == earlier.model.name):
         draft = draft.add("base", under("model", **earlier.model.model_dump()))
     if earlier and (data := earlier.data).source_lang:
         languages = under("data", source_lang=data.source_lang, target_lang=data.target_lang)
+        if draft.data.is_open("target_lang") and data.both_directions:
+            languages["data.both_directions"] = True
         draft = draft.add("base", languages)
+    if earlier and earlier.data.source_prefix is not None:
+        draft = draft.add("base", {"data.source_prefix": earlier.data.source_prefix})
     return draft
 
 
@@ -69,6 +71,9 @@ def choose_vocabulary(draft: Request, spec: ModelSpec, hardware: Hardware) -> Re
 
 def choose_lengths(draft: Request, facts: Facts) -> Request:
     """The length of the run and of its rows, and what the task asks for."""
+    draft = draft.add("base", facts.spec.defaults(draft, facts.hardware.fp16))
+    if facts.base and facts.base.pretrained:
+        draft = draft.add("default", {"model.dropout": 0.0})
     task, spec, base, training = facts.task, facts.spec, facts.base, draft.training
     if not (training.max_steps or training.max_tokens or training.epochs or training.max_minutes):
         draft = draft.replace(task.length, "data")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
 from smallforge.data.spool import Side
@@ -24,10 +26,13 @@ class Hardware:
     ranks: int = 1
     native_bf16: bool = False
     """Of a CPU."""
+    fp16: bool = False
+    """Whether it computes in float16 unless it is told otherwise."""
 
     @classmethod
     def of(cls, machine: Machine) -> "Hardware":
-        return cls(machine.device.type, machine.ranks, has_native_bf16())
+        fp16 = machine.dtype == torch.float16
+        return cls(machine.device.type, machine.ranks, has_native_bf16(), fp16)
 
 
 @dataclass(frozen=True)

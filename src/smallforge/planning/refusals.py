@@ -21,6 +21,20 @@ def refuse_before_reading(settings: Settings, spec: ModelSpec) -> None:
         raise InputError("A translator needs --source-lang and --target-lang.")
     if pairs and not translates:
         raise InputError(f"{model.name} does not translate. Pass --model translator.")
+    data = settings.data
+    if data.both_directions and (not pairs or data.target_tokenizer):
+        raise InputError(
+            "--both-directions needs --source-lang and --target-lang, and no --target-tokenizer."
+        )
+    if data.source_prefix and not (pairs or spec.keeps_tokenizer):
+        raise InputError("--source-prefix is for encoder-decoders. Leave it out.")
+    if spec.keeps_tokenizer and (
+        data.tokenizer or data.target_tokenizer or settings.base.reset_embeddings
+    ):
+        raise InputError(
+            f"{settings.base.path} marks languages with its own tokenizer. Leave out --tokenizer, "
+            "--target-tokenizer and --reset-embeddings."
+        )
 
 
 def refuse_mismatches(settings: Settings, facts: Facts) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
@@ -28,7 +29,8 @@ _SCORES = {
 _TABLE = " It holds the commonest n-grams of its training text, which can be read out of it."
 
 
-def model_card(folder: RunFolder) -> str:
+def model_card(folder: RunFolder, prefixes: Sequence[str] = ()) -> str:
+    """One of `prefixes` has to stand before each text."""
     record, rows = folder.read_record(), read_rows(folder.log_file)
     settings = folder.read_settings()
     best = next((row for row in reversed(rows) if row.get("best")), {})
@@ -52,10 +54,12 @@ def model_card(folder: RunFolder) -> str:
         head["base_model"] = settings.base.path or ""
     order = settings.model.options.get("count_order")
     table = _TABLE if isinstance(order, int) and order > 1 else ""
+    quoted = " or ".join(_code(f'"{prefix}"') for prefix in prefixes)
+    usage = f"Put {quoted} before each text that it is to read.\n\n" if prefixes else ""
     return (
         f"---\n{yaml.safe_dump(head)}---\n\n"
         f"# A model trained with smallforge\n\n"
-        f"{_origin(settings, record)}\n\n"
+        f"{_origin(settings, record)}\n\n{usage}"
         f"It has {record.parameters:,} parameters. The best weights are those of step "
         f"{best.get('step', 0):,}, after {best.get('tokens', 0):,} {task.unit}.{table}\n\n"
         f"| on the validation data | score |\n| --- | --- |\n{scores}\n"

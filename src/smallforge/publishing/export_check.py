@@ -17,7 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from smallforge.data.chat_format import ChatFormat
+from smallforge.data.library_tokenizers import without_advice
 from smallforge.data.tokenizer import Tokenizer
+from smallforge.publishing.stock import frames_of_run
+from smallforge.publishing.translator_tokenizers import typed_before
 from smallforge.runs.assembly import Loaded
 from smallforge.system.console import log
 from smallforge.system.errors import SmallforgeError, first_line
@@ -42,9 +45,10 @@ def check_folder(run: Loaded, folder: Path, dtype: str, *, adapter: bool) -> Che
     kind = library.AutoModelForSeq2SeqLM if run.model.translates else library.AutoModelForCausalLM
     reader, options = "transformers", {"trust_remote_code": any(folder.glob("*.py"))}
     if adapter:
-        from peft import AutoPeftModelForCausalLM
+        from peft import AutoPeftModelForCausalLM, AutoPeftModelForSeq2SeqLM
 
-        reader, kind, options = "peft", AutoPeftModelForCausalLM, {"dtype": torch.float32}  # type: ignore[dict-item]
+        kind = AutoPeftModelForSeq2SeqLM if run.model.translates else AutoPeftModelForCausalLM
+        reader, options = "peft", {"dtype": torch.float32}  # type: ignore[dict-item]
     tokenizer = run.vocabulary.tokenizer
     text, limit = _sample(tokenizer), _EXACT if dtype == "f32" else _ROUNDED
     own = tokenizer.encode(text)
@@ -58,6 +62,9 @@ def check_folder(run: Loaded, folder: Path, dtype: str, *, adapter: bool) -> Che
             folder, trust_remote_code=options.get("trust_remote_code", False)
         )
         same = theirs.encode(text, add_special_tokens=False) == own
+        if run.model.translates:
+            frame = frames_of_run(run)[0]
+            same &= theirs.encode(typed_before(frame) + text) == frame.sources([text])[0].tolist()
         if chats:
             opened = theirs.apply_chat_template(turns, add_generation_prompt=True)
             same &= opened["input_ids"] == prompt
@@ -139,7 +146,7 @@ def _loading(reader: str, export: Path) -> Iterator[None]:
 
     logging.disable_progress_bar()
     try:
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), without_advice():
             yield
     except Exception as error:  # a user's own code runs here
         raise _failure(f"{reader} cannot load it: {first_line(error)}") from error

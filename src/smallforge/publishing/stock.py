@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from smallforge.data.chat_format import ChatFormat
+from smallforge.data.directions import DIRECTION
+from smallforge.data.language_marks import Frame, answering_frame, frames_of
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.inference.beam import barred_tokens
 from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.specs import BuiltIn, ModelSpec, Transformers
 from smallforge.runs.assembly import Loaded
+from smallforge.runs.outside import EXPORTED_DIRECTION
 
 
 @singledispatch
@@ -53,6 +56,20 @@ def stop_ids(tokenizer: Tokenizer) -> list[int]:
     return [end for end in dict.fromkeys(ends) if end is not None]
 
 
+def frames_of_run(run: Loaded) -> list[Frame]:
+    """How an encoder-decoder's texts were marked, in each direction that it learnt."""
+    data = run.settings.data
+    if data.source_lang:
+        return frames_of(run.vocabulary, data)
+    return [answering_frame(run.vocabulary, data)]
+
+
+def direction_record(run: Loaded) -> dict[str, Any]:
+    """For `config.json`, so that smallforge reads the export as it does the run."""
+    trained = {key: getattr(run.settings.data, key) for key in DIRECTION}
+    return {EXPORTED_DIRECTION: trained} if run.model.translates else {}
+
+
 def generation_settings(run: Loaded) -> dict[str, Any]:
     vocabulary, output = run.vocabulary, run.vocabulary.output
     found: dict[str, Any] = {
@@ -60,7 +77,9 @@ def generation_settings(run: Loaded) -> dict[str, Any]:
         "pad_token_id": vocabulary.pad_id if "pad_token" in output.config else output.eos_id,
     }
     if run.model.translates:
-        found["decoder_start_token_id"] = output.special_id("bos_token")
-        found["suppress_tokens"] = barred_tokens(vocabulary, vocabulary.size)
+        found["decoder_start_token_id"], *forced = frames_of_run(run)[0].start
+        found |= {"forced_bos_token_id": forced[0]} if forced else {}
+        rows = getattr(getattr(run.model.core, "config", None), "vocab_size", 0)
+        found["suppress_tokens"] = barred_tokens(vocabulary, max(vocabulary.size, rows)) or None
         found["max_length"] = run.settings.training.seq_len + 1
     return found

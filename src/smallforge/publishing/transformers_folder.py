@@ -18,7 +18,13 @@ from smallforge.models.own_class import OwnModel
 from smallforge.models.specs import BuiltIn, ModelSpec, OwnClass
 from smallforge.publishing.card import model_card
 from smallforge.publishing.source_copies import WRAPPER, copy_own_class, copy_wrapper
-from smallforge.publishing.stock import generation_settings, stock_model
+from smallforge.publishing.stock import (
+    direction_record,
+    frames_of_run,
+    generation_settings,
+    stock_model,
+)
+from smallforge.publishing.translator_tokenizers import typed_before, write_library_tokenizer
 from smallforge.runs.assembly import Loaded
 from smallforge.runs.tensors import weights_of
 from smallforge.system.files import write_json
@@ -29,18 +35,25 @@ DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 def write_folder(run: Loaded, folder: Path, dtype: str, *, adapter: bool) -> None:
     folder.mkdir()
     card = folder / "README.md"
-    card.write_text(model_card(run.folder), encoding="utf-8")
+    card.write_text(model_card(run.folder, _what_to_type(run)), encoding="utf-8")
     if adapter:
         _write_adapter(run, folder, DTYPES[dtype])
     elif (stock := stock_model(run.spec, run)) is not None:
         _write_stock(stock, run, folder, DTYPES[dtype])
     else:
         _write_with_code(run.merged(), folder, DTYPES[dtype])
-    _write_tokenizer(run.vocabulary.tokenizer, folder, run.model.translates)
-    if run.vocabulary.target:
-        _write_tokenizer(run.vocabulary.target, folder / "target", True)
+    if "library_class" in run.vocabulary.tokenizer.config:
+        write_library_tokenizer(frames_of_run(run)[0], folder, run.model.longest)
+    else:
+        _write_tokenizer(run.vocabulary.tokenizer, folder, run.model.translates)
+        if run.vocabulary.target:
+            _write_tokenizer(run.vocabulary.target, folder / "target", True)
     for file in folder.glob("*.safetensors"):  # that library lets only the owner read them
         shutil.copymode(card, file)
+
+
+def _what_to_type(run: Loaded) -> list[str]:
+    return list(filter(None, map(typed_before, frames_of_run(run)))) if run.model.translates else []
 
 
 def _write_stock(stock: Any, run: Loaded, folder: Path, dtype: torch.dtype) -> None:
@@ -49,10 +62,13 @@ def _write_stock(stock: Any, run: Loaded, folder: Path, dtype: torch.dtype) -> N
     logging.disable_progress_bar()
     generation = generation_settings(run)
     stock.generation_config.update(**generation)
-    stock.config.update(generation)
+    stock.config.update(direction_record(run) or generation)
     stock.save_pretrained(folder, state_dict=_as(dtype, weights_of(stock)))
     config = copy.deepcopy(stock.config)
     config.dtype = dtype
+    if stock.get_output_embeddings().weight is not stock.get_input_embeddings().weight:
+        # T5 claims a tie whatever it holds. To it, denying one also means not to scale.
+        config.tie_word_embeddings = getattr(config, "scale_decoder_outputs", False)
     config.save_pretrained(folder)
 
 
@@ -79,6 +95,7 @@ def _write_with_code(run: Loaded, folder: Path, dtype: torch.dtype) -> None:
         "is_encoder_decoder": model.translates,
         "tie_word_embeddings": True,  # wherever the model ties any
         "dtype": "float32",
+        **direction_record(run),
         **{key: value for key, value in generation.items() if key.endswith("_id")},
     }
     write_json(folder / "config.json", config)
@@ -130,7 +147,7 @@ def _write_adapter(run: Loaded, folder: Path, dtype: torch.dtype) -> None:
     config = core.peft_config["default"]
     config.base_model_name_or_path, config.task_type, config.inference_mode = (
         run.settings.base.path,
-        "CAUSAL_LM",
+        "SEQ_2_SEQ_LM" if run.model.translates else "CAUSAL_LM",
         True,
     )
     config.fan_in_fan_out = any(getattr(layer, "was_transposed", False) for layer in core.modules())

@@ -21,7 +21,8 @@ from smallforge.system.files import PARTIAL, remove
 from smallforge.training.loop import Callback, Loop
 
 _WRITTEN = re.compile(
-    r"settings\.yaml|run\.json|model\.py|(target/)?tokenizer(_config)?\.json"
+    r"settings\.yaml|run\.json|model\.py"
+    r"|(target/)?(tokenizer(_config)?\.json|sentencepiece\.model)"
     r"|(best|final|base|epoch-\d+)/model\.safetensors|probes/(needle|recall|length)\.json"
     r"|checkpoints/step-\d+/(model|training|shard-\d+)\.safetensors"
 )

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from smallforge.config.settings import Settings
+from smallforge.data.library_tokenizers import translator_vocabulary
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import existing_tokenizer, full_hub_name
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.language_model import COUNTING_TENSORS, LanguageModel
+from smallforge.models.library_model import LibraryModel
 from smallforge.models.lora import vocabulary_layers
-from smallforge.models.pretrained import Pretrained, load_pretrained
-from smallforge.models.specs import Transformers
+from smallforge.models.pretrained import load_pretrained, wrap
+from smallforge.models.specs import library_spec
 from smallforge.runs.assembly import find_weights, open_run
 from smallforge.runs.checkpoints import best_note
 from smallforge.runs.custom_code import CustomCode, trusted_settings
@@ -40,7 +42,7 @@ class Base:
     vocabulary: Vocabulary | None = None
     settings: Settings | None = None
     """Those of the earlier run."""
-    pretrained: Pretrained | None = None
+    pretrained: LibraryModel | None = None
     from_library: bool = False
     """Whether `transformers` can load it again by name, so that adapters need no copy of it."""
     val_loss: float | None = None
@@ -50,7 +52,7 @@ class Base:
     def __post_init__(self) -> None:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
         loaded = self.pretrained
-        self.spec = Transformers(loaded.description, loaded) if loaded else None
+        self.spec = library_spec(loaded.description, loaded) if loaded else None
         """None leaves the architecture to the settings."""
 
 
@@ -63,9 +65,7 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
     if RunFolder(find_weights(path)[0]).holds_run:
         run = open_run(path, torch.device("cpu"), code).merged()
         earlier = trusted_settings(run.folder, run.settings, code)
-        pretrained = (
-            Pretrained(run.model.core, dropout) if isinstance(run.model, Pretrained) else None
-        )
+        pretrained = wrap(run.model.core, dropout) if isinstance(run.model, LibraryModel) else None
         weights, loss = weights_of(run.model.core), best_note(run.folder).get("val_loss")
         licence = run.record.base_licence
         return Base(
@@ -83,9 +83,13 @@ def open_base(settings: Settings, code: CustomCode) -> Base:
     narrow = settings.lora.quantize or settings.training.precision == "bf16"
     as_stored = settings.lora.enabled and narrow
     pretrained = load_pretrained(name, dropout, code.trusted, as_stored=as_stored)
-    has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
-    tokenizer = existing_tokenizer(name) if has_tokenizer else None
-    vocabulary, licence = Vocabulary(tokenizer) if tokenizer else None, stated_licence(name)
+    if pretrained.translates:
+        vocabulary = translator_vocabulary(name, pretrained.module.config)
+    else:
+        has_tokenizer = not path.is_dir() or (path / "tokenizer.json").is_file()
+        tokenizer = existing_tokenizer(name) if has_tokenizer else None
+        vocabulary = Vocabulary(tokenizer) if tokenizer else None
+    licence = stated_licence(name)
     return Base(name, {}, vocabulary, None, pretrained, from_library=True, licence=licence)
 
 
@@ -120,7 +124,7 @@ def load_base(
             f"The tokenizer is not that of {base.name}, so its embeddings would mean other tokens. "
             "Leave --tokenizer out, or pass --reset-embeddings."
         )
-    if isinstance(model, Pretrained):
+    if isinstance(model, LibraryModel):
         if base.from_library and settings.lora.enabled:
             record["base_checksum"] = checksum(weights_of(model.core), widened=True)
         model.grow_vocabulary(vocabulary.size)
@@ -129,7 +133,7 @@ def load_base(
     ends = vocabulary_layers(model.core, vocabulary.size)
     by_token = [name for name in own if name.rpartition(".")[0] in ends]
     fresh = [name for name in own if reset and (name in by_token or ".ngrams." in name)]
-    if isinstance(model, Pretrained):
+    if isinstance(model, LibraryModel):
         for name in fresh:
             own[name].data = torch.nn.init.normal_(own[name].data.float(), std=0.02)
     else:

@@ -1,4 +1,4 @@
-"""A trained model that is no run: an export, or any causal model of `transformers`."""
+"""A trained model that is no run: an export, or a model of `transformers`."""
 
 import re
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import torch
 
 from smallforge.config.request import under, validate
 from smallforge.config.settings import Settings
+from smallforge.data.directions import DIRECTION
+from smallforge.data.language_marks import family_of
 from smallforge.data.tokenizer import Tokenizer
 from smallforge.data.tokenizer_specs import full_hub_name
 from smallforge.data.vocabulary import Vocabulary
@@ -24,6 +26,8 @@ from smallforge.system import downloads
 from smallforge.system.errors import InputError
 from smallforge.system.files import read_json
 
+EXPORTED_DIRECTION = "smallforge_direction"
+"""The key under which a translator's `config.json` says what it was trained for."""
 _LONGEST_WINDOW = 1024
 _ARCHITECTURE = re.compile(r"^from \.(\w+) import \w+ as Architecture$", re.MULTILINE)
 Find = Callable[[str], Path | None]
@@ -38,6 +42,12 @@ class Opened(NamedTuple):
     model: LanguageModel
     folder: RunFolder | None = None
     """Its run, if it has one."""
+
+    @property
+    def responds(self) -> bool:
+        """Whether it is an encoder-decoder that takes prompts."""
+        tuned_on_pairs = bool(self.settings.data.source_lang)
+        return family_of(self.vocabulary.tokenizer).pretrained and not tuned_on_pairs
 
 
 def open_outside(name: str, device: torch.device, code: CustomCode) -> Opened | None:
@@ -60,6 +70,9 @@ def open_outside(name: str, device: torch.device, code: CustomCode) -> Opened | 
         base.pretrained.grow_vocabulary(vocabulary.size)
         window = min(model.longest or _LONGEST_WINDOW, _LONGEST_WINDOW)
         settings = validate({"model.name": TRANSFORMERS, "training.seq_len": window})
+    if model.translates and isinstance(trained := config.get(EXPORTED_DIRECTION), dict):
+        given = {key: trained[key] for key in DIRECTION if key in trained}
+        settings = validate(settings.flat(given_only=True) | under("data", **given))
     return Opened(name, settings, vocabulary, model.to(device).eval())
 
 

@@ -6,13 +6,16 @@ import numpy as np
 
 from smallforge.config.settings import Settings
 from smallforge.data.batches import Examples
+from smallforge.data.language_marks import family_of
 from smallforge.data.mixture import Mixture
 from smallforge.data.own_rows import PROVIDERS
+from smallforge.data.source_target import not_for_encoder_decoder
 from smallforge.data.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.system.errors import InputError
 from smallforge.tasks.chat import Chat
 from smallforge.tasks.preferences import Preferences
+from smallforge.tasks.responses import Responses
 from smallforge.tasks.task import Task
 from smallforge.tasks.text import Patterns, Text
 from smallforge.tasks.translation import Translation
@@ -22,6 +25,7 @@ TASKS: list[Task] = [
     Patterns(),
     Chat(),
     Translation(),
+    Responses(),
     Preferences(),
 ]
 PROVIDERS.append(lambda: (task.rows for task in TASKS if task.rows))
@@ -30,6 +34,8 @@ PROVIDERS.append(lambda: (task.rows for task in TASKS if task.rows))
 def task_for(settings: Settings, corpus: Corpus) -> Task:
     if settings.data.source_lang and corpus.kind != Translation.name:
         raise InputError(f"{corpus.train.name} holds no sentence pairs, which a translator needs.")
+    if corpus.kind in ("text", "synthetic") and family_of(corpus.vocabulary.tokenizer).pretrained:
+        raise not_for_encoder_decoder(corpus.train.name, "text")
     return next(task for task in TASKS if task.claims(settings, corpus))
 
 

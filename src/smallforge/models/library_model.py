@@ -1,0 +1,45 @@
+"""What all models of the `transformers` library have in common here."""
+
+import json
+from typing import Any
+
+from torch import nn
+
+from smallforge.models.language_model import LanguageModel
+from smallforge.models.library_attention import guard_attention
+
+CACHE_NAMES = ("cache", "past_key_values")
+"""As the library's newer and older versions call it."""
+
+
+def without_code(config: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys by which a configuration can name code to fetch."""
+    return {
+        key: without_code(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not str(key).startswith("_") and key != "auto_map" and "implementation" not in str(key)
+    }
+
+
+class LibraryModel(LanguageModel):
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        guard_attention()
+        self.module = module.eval()
+        self.longest = self.window = getattr(module.config, "max_position_embeddings", None)
+        for layer in module.modules():
+            if type(getattr(layer, "act", None)).__name__ == "NewGELUActivation":
+                layer.act = nn.GELU(approximate="tanh")  # the same function, as one kernel
+
+    @property
+    def core(self) -> nn.Module:
+        core: nn.Module = self.module
+        return core
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return without_code(json.loads(self.module.config.to_json_string(use_diff=False)))
+
+    def grow_vocabulary(self, size: int) -> None:
+        """Make room for `size` tokens."""
+        raise NotImplementedError

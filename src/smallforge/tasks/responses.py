@@ -1,0 +1,37 @@
+"""Prompts and answers for an encoder-decoder: it reads the prompt, and the answer is the target."""
+
+from smallforge.config.request import Flat
+from smallforge.config.settings import Settings
+from smallforge.data.batches import Examples
+from smallforge.data.language_marks import answering_frame
+from smallforge.data.sequences import Sequences
+from smallforge.data.source_target import RESPONSES
+from smallforge.data.spool import Side
+from smallforge.data.stored import Corpus
+from smallforge.runs.log import Row
+from smallforge.system.errors import InputError
+from smallforge.tasks.chat import Chat
+from smallforge.tasks.task import Task, Validation, refuse_empty
+
+
+class Responses(Chat):
+    name = RESPONSES
+
+    def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
+        if settings.data.train_on == "all":
+            raise InputError("An encoder-decoder learns answers alone. Leave data.train_on out.")
+        vocabulary, stored = corpus.vocabulary, corpus.side(side)
+        ending = len(answering_frame(vocabulary, settings.data).after)
+        length = settings.training.seq_len
+        rows = Sequences(stored, length, vocabulary.pad_id, None, source_ending=ending)
+        return refuse_empty(rows, stored.name, side)
+
+    def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        return {"training.batch_size": 8}
+
+    def scores(self, val: Validation) -> Row:
+        if val.settings.evaluation.metric == "loss":
+            return Task.scores(self, val)
+        from smallforge.evaluation.answers import response_scores
+
+        return Task.scores(self, val) | response_scores(*val)
