@@ -15,7 +15,7 @@ _BART = {
     **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
     **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 64),
     "d_model": 32,
-    "max_position_embeddings": 64,
+    "max_position_embeddings": 48,
     "scale_embedding": True,
     "init_std": 0.3,
 }

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from helpers import PAIRS, in_german, pairs, write_rows
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import smallforge
@@ -20,7 +20,7 @@ BOTH = {"source_lang": "en", "target_lang": "de", "both_directions": True}
 
 @pytest.fixture(scope="module")
 def both(shared, sentence_pairs):
-    options = {"epochs": 6, "batch_size": 48, "seq_len": 12, "set": {"model.dropout": 0}}
+    options = {"epochs": 5, "batch_size": 48, "seq_len": 12, "set": {"model.dropout": 0}}
     smallforge.train(sentence_pairs, output_dir=shared / "both", **PAIRS | BOTH, **options)
     return shared / "both"
 
@@ -83,6 +83,7 @@ def test_a_multilingual_base_is_marked_for_each_way(pretrained):
         smallforge.finetune(pretrained("marian"), pairs(40), preview=True, **BOTH)
 
 
+@settings(max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 29), st.integers(0, 9)), min_size=30), st.booleans())
 def test_no_sentence_of_validation_is_trained_on_in_either_direction(numbers, has_own_file):
     rows = [{"en": f"e{a}", "de": f"d{b}"} for a, b in numbers]

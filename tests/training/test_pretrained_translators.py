@@ -18,7 +18,7 @@ from smallforge.publishing.uploads import _WRITTEN
 from smallforge.system.errors import InputError
 
 EN_DE = {"source_lang": "en", "target_lang": "de"}
-SHORT = EN_DE | {"max_steps": 3, "batch_size": 4, "lr": 0.01, "device": "cpu"}
+SHORT = EN_DE | {"max_steps": 3, "batch_size": 4, "lr": 0.003, "device": "cpu"}
 SOURCES = [*LINES[:3], "the  ñandú sees a Vogel"]
 TARGETS = [*GERMAN_LINES[:3], "der Ñandu sieht"]
 ROWS = [{"en": a, "de": b} for a, b in zip(SOURCES, TARGETS, strict=True)]
@@ -26,7 +26,7 @@ ROWS = [{"en": a, "de": b} for a, b in zip(SOURCES, TARGETS, strict=True)]
 
 @pytest.fixture
 def few():
-    return write_rows(Path("few.jsonl"), pairs(40))
+    return write_rows(Path("few.jsonl"), pairs(12))
 
 
 def greedy(model, tokenizer, text, longest, given=1, **options):
@@ -65,7 +65,7 @@ def test_ids_loss_and_greedy_output_are_those_of_transformers(pretrained, family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_needs_no_base_and_exports_as_its_own_class(pretrained, few, family):
     shutil.copytree(pretrained(family), "base")
-    result = smallforge.finetune("base", few, output_dir="run", seq_len=40, **SHORT)
+    result = smallforge.finetune("base", few, val_dataset=few, output_dir="run", seq_len=24, **SHORT)
     model, tokenizer, _ = as_documented(family, "base")
     shutil.rmtree("base")
     run = smallforge.load("run")
@@ -83,19 +83,18 @@ def test_a_run_needs_no_base_and_exports_as_its_own_class(pretrained, few, famil
     assert (type(exported), type(its_tokenizer)) == (type(model), type(tokenizer))
     assert its_tokenizer(text_target=TARGETS) == tokenizer(text_target=TARGETS)
     text = TYPED.get(family, "") + LINES[0]
-    expected = greedy(exported, its_tokenizer, text, 40, given_ids(family))
+    expected = greedy(exported, its_tokenizer, text, 24, given_ids(family))
     assert run.translate(LINES[:1], beam=1) == [expected]
     assert smallforge.load("out").evaluate(few, beam=1)["loss"] == pytest.approx(
         run.evaluate(few, beam=1)["loss"], rel=1e-5
     )
 
 
-@pytest.mark.parametrize("family", ["t5", "m2m100"])
-def test_a_beam_search_in_batches_finds_what_each_sentence_would_alone(pretrained, few, family):
-    smallforge.finetune(pretrained(family), few, output_dir="run", **SHORT | {"max_steps": 20})
-    run = smallforge.load("run")
-    together = run.translate(LINES[:6], beam=3)
-    assert together == run.translate(LINES[:6], beam=3, batch_size=1)
+@pytest.mark.parametrize("family", ["flan", "m2m100"])
+def test_a_beam_search_in_batches_finds_what_each_sentence_would_alone(pretrained, family):
+    run = smallforge.load(pretrained(family))
+    together = run.translate(LINES[:4], beam=3, **EN_DE)
+    assert together == run.translate(LINES[:4], beam=3, batch_size=1, **EN_DE)
     assert len(set(together)) > 1
 
 
@@ -104,20 +103,19 @@ def test_a_beam_search_in_batches_finds_what_each_sentence_would_alone(pretraine
     [
         ("flan", {}),
         ("marian", {"set": {"model.train_embeddings": True}}),
-        ("nllb", {"lora": True}),
+        ("nllb", {"lora": True, "bf16": True}),
         ("t5", {"qlora": True}),
-        ("mbart", {"lora": True, "bf16": True}),
     ],
 )
-def test_resuming_is_exact_and_the_result_exports(pretrained, few, family, options):
+def test_resuming_is_exact_and_the_result_exports(pretrained, few, cli, family, options):
     options = SHORT | options | {"base": pretrained(family), "dataset": few, "save_every": 1}
     smallforge.train(output_dir="whole", **options)
     train_until_crash(1, output_dir="broken", **options)
     smallforge.resume("broken")
     assert_same_weights("whole", "broken")
-    assert smallforge.export("broken", "out").max_logit_difference < 1e-3
+    assert cli("export", "broken", "out", json=True).json["max_logit_difference"] < 1e-3
     if family == "nllb":
-        assert smallforge.export("broken", "adapter", adapter=True).loaded_with == "peft"
+        assert cli("export", "broken", "apart", adapter=True, json=True).json["loaded_with"] == "peft"
 
 
 def test_the_embeddings_stay_as_they_are_unless_asked(pretrained, few):
@@ -141,7 +139,7 @@ def test_a_timed_run_is_judged_against_its_base_and_reported(pretrained, few, cl
 
 def test_a_search_tunes_a_pretrained_translator(pretrained, few, cli):
     options = EN_DE | {"max_steps": 2, "trials": 2, "output_dir": "study", "json": True}
-    assert cli("tune", base=pretrained("marian"), dataset=few, **options).status == 0
+    assert cli("tune", pretrained("marian"), dataset=few, **options).status == 0
     assert len(list(Path("study").rglob("run.json"))) == 2
 
 

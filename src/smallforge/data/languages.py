@@ -16,9 +16,9 @@ _FILLERS = re.compile(
     re.IGNORECASE,
 )
 """Words that stand beside the language in a column's name, as in `english_sentence`."""
-_WRITTEN_AS: dict[str | None, str] = {"nb": "no"}
-"""Norwegian text is Bokmål unless it says otherwise."""
-_RELATED = 25
+_WRITTEN_AS: dict[str | None, str] = {"nb": "no", "tl": "fil"}
+"""Two codes that models use for one written language."""
+_RELATED = 35
 """The distance in CLDR's tables below which a reader of one language gets by in the other."""
 
 

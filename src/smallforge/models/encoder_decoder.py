@@ -99,6 +99,8 @@ class EncoderDecoder(LibraryModel):
     def set_dropout(self, rate: float) -> None:
         """Where the families were trained with it: in all layers of T5, and on the embeddings and
         the residual branches of the others. No layer is ever skipped."""
+        if not (isinstance(rate, float | int) and 0 <= rate < 1):
+            raise InputError("model.dropout must be at least 0 and below 1.")
         for layer in list(self.module.modules()):
             if isinstance(dropout := getattr(layer, "dropout", None), nn.Dropout):
                 layer.dropout = Dropout(rate).train(layer.training)

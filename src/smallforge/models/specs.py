@@ -166,15 +166,11 @@ class PretrainedTranslator(Transformers):
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
         model, options = super().build(settings, vocabulary), settings.model.options
         assert isinstance(model, EncoderDecoder)
-        dropout, embeddings = options.get("dropout", 0.0), options.get("train_embeddings", False)
-        if not (isinstance(dropout, float | int) and 0 <= dropout < 1 and embeddings in (0, 1)):
-            raise InputError(
-                "model.dropout must be at least 0 and below 1, and model.train_embeddings "
-                "true or false."
-            )
+        if (embeddings := options.get("train_embeddings", False)) not in (False, True):
+            raise InputError("model.train_embeddings must be true or false.")
         if embeddings and settings.lora.enabled:
             raise InputError("LoRA leaves the embeddings frozen. Leave model.train_embeddings out.")
-        model.set_dropout(dropout)
+        model.set_dropout(options.get("dropout", 0.0))
         model.train_embeddings(bool(embeddings))
         return model
 
@@ -190,6 +186,7 @@ class PretrainedTranslator(Transformers):
         if self.description.get("model_type") in T5_TYPES:
             # Its weights are about ten times the size of other models', and overflow float16.
             values |= {} if settings.lora.enabled else {"optimizer.lr": 1e-3}
+            values["training.label_smoothing"] = 0.0  # as it was trained, unlike the others
             values |= {"training.precision": "fp32"} if fp16 else {}
         return values
 
