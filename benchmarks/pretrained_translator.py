@@ -102,12 +102,12 @@ def with_trainer(args: argparse.Namespace, scratch: Path, setup: list[str]) -> N
 
 def with_smallforge(args: argparse.Namespace, scratch: Path, setup: list[str]) -> None:
     from smallforge.api import settings_of
-    from smallforge.cli.process import keep_freed_memory
+    from smallforge.cli.process import tune
     from smallforge.jobs import job
     from smallforge.jobs.hooks import Hooks
     from smallforge.training.loop import Callback
 
-    keep_freed_memory()  # as the command line does
+    tune()  # as the command line does
     marks = []
 
     class Timer(Callback):

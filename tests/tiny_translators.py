@@ -49,7 +49,9 @@ def _pieces(lines, kind="unigram"):
         num_threads=1,
     )
     model = sentencepiece.SentencePieceProcessor(model_proto=written.getvalue())
-    return written.getvalue(), [(model.id_to_piece(i), model.get_score(i)) for i in range(3, len(model))]
+    return written.getvalue(), [
+        (model.id_to_piece(i), model.get_score(i)) for i in range(3, len(model))
+    ]
 
 
 def _numbered(tokens):
@@ -108,7 +110,9 @@ def _config(family, tokenizer):
     if family == "mt5":
         return library.MT5Config(**_T5, **ids)
     newer = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
-    return library.T5Config(**_T5, **ids, decoder_start_token_id=0, **newer if family == "flan" else {})
+    return library.T5Config(
+        **_T5, **ids, decoder_start_token_id=0, **newer if family == "flan" else {}
+    )
 
 
 def save_base(family, folder):

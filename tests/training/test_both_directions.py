@@ -40,7 +40,9 @@ def test_eval_scores_the_direction_that_is_asked_for(both):
     assert [row["prompt"] for row in there["examples"]] == [
         row["reference"] for row in back["examples"]
     ]
-    as_trained, turned = ([{"source": a, "target": b}] for a, b in ((LINES[0], GERMAN[0]), (GERMAN[0], LINES[0])))
+    as_trained, turned = (
+        [{"source": a, "target": b}] for a, b in ((LINES[0], GERMAN[0]), (GERMAN[0], LINES[0]))
+    )
     assert run.evaluate(as_trained, target_lang="en")["chrf"] == 100
     assert run.evaluate(turned, source_lang="de", target_lang="en")["chrf"] == 100
 
@@ -77,7 +79,10 @@ def test_a_multilingual_base_is_marked_for_each_way(pretrained):
     shown = smallforge.finetune(pretrained("nllb"), pairs(40), preview=True, **BOTH)
     lines = [line for line in shown.splitlines() if "_Latn" in line]
     assert [line.lstrip("</s>⟦")[:8] for line in lines[:4]] == [
-        "eng_Latn", "deu_Latn", "deu_Latn", "eng_Latn"
+        "eng_Latn",
+        "deu_Latn",
+        "deu_Latn",
+        "eng_Latn",
     ]
     with pytest.raises(InputError, match="translates en into de"):
         smallforge.finetune(pretrained("marian"), pairs(40), preview=True, **BOTH)

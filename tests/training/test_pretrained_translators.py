@@ -65,7 +65,9 @@ def test_ids_loss_and_greedy_output_are_those_of_transformers(pretrained, family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_needs_no_base_and_exports_as_its_own_class(pretrained, few, family):
     shutil.copytree(pretrained(family), "base")
-    result = smallforge.finetune("base", few, val_dataset=few, output_dir="run", seq_len=24, **SHORT)
+    result = smallforge.finetune(
+        "base", few, val_dataset=few, output_dir="run", seq_len=44, **SHORT
+    )
     model, tokenizer, _ = as_documented(family, "base")
     shutil.rmtree("base")
     run = smallforge.load("run")
@@ -82,9 +84,9 @@ def test_a_run_needs_no_base_and_exports_as_its_own_class(pretrained, few, famil
     )
     assert (type(exported), type(its_tokenizer)) == (type(model), type(tokenizer))
     assert its_tokenizer(text_target=TARGETS) == tokenizer(text_target=TARGETS)
-    text = TYPED.get(family, "") + LINES[0]
-    expected = greedy(exported, its_tokenizer, text, 24, given_ids(family))
-    assert run.translate(LINES[:1], beam=1) == [expected]
+    text = TYPED.get(family, "") + "a cat"
+    expected = greedy(exported, its_tokenizer, text, 44, given_ids(family))
+    assert run.translate(["a cat"], beam=1) == [expected]
     assert smallforge.load("out").evaluate(few, beam=1)["loss"] == pytest.approx(
         run.evaluate(few, beam=1)["loss"], rel=1e-5
     )
@@ -115,7 +117,9 @@ def test_resuming_is_exact_and_the_result_exports(pretrained, few, cli, family, 
     assert_same_weights("whole", "broken")
     assert cli("export", "broken", "out", json=True).json["max_logit_difference"] < 1e-3
     if family == "nllb":
-        assert cli("export", "broken", "apart", adapter=True, json=True).json["loaded_with"] == "peft"
+        assert (
+            cli("export", "broken", "apart", adapter=True, json=True).json["loaded_with"] == "peft"
+        )
 
 
 def test_the_embeddings_stay_as_they_are_unless_asked(pretrained, few):
@@ -162,7 +166,9 @@ def test_a_language_that_the_model_lacks_is_refused(pretrained, family, target, 
 def test_unknown_tokens_are_counted_before_training(pretrained, few, cli):
     rows = [{"en": "a red cat", "de": "ein ñ Hund"}, {"en": "ñ a § dog", "de": "ein Hund"}]
     write_rows(Path("odd.jsonl"), rows)
-    err = cli("finetune", pretrained("t5"), dataset="odd.jsonl", val_dataset=few, dry_run=True, **EN_DE).err
+    err = cli(
+        "finetune", pretrained("t5"), dataset="odd.jsonl", val_dataset=few, dry_run=True, **EN_DE
+    ).err
     said = " ".join(err.split())
     assert "3 of " in said and "in 2 texts" in said and "such as 'ñ', '§'" in said
 

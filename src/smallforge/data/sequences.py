@@ -44,6 +44,7 @@ class Sequences(Examples):
         self.dropped = int((~kept).sum())
         self.starts, self.sources = (totals.cumsum() - totals)[kept], sources[kept]
         self.whole_sources = whole_sources[kept]
+        self._cut_sources = int((self.whole_sources > self.sources).sum())
         self.row_numbers = np.flatnonzero(kept)
         self.is_cut = lengths[kept] > seq_len
         self.lengths = np.minimum(lengths[kept], seq_len)
@@ -106,10 +107,6 @@ class Sequences(Examples):
             f"Of {total:,} {purpose} rows, {int(self.is_cut.sum()):,} were cut to {limit}, and "
             f"{self.dropped:,} were dropped because the prompt alone fills them."
         )
-
-    @property
-    def _cut_sources(self) -> int:
-        return int((self.whole_sources > self.sources).sum())
 
     def warn_of_dropped_rows(self, purpose: str) -> None:
         if self.dropped or self.is_cut.any() or self._cut_sources:
