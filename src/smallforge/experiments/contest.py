@@ -70,7 +70,8 @@ class Contest:
         if minutes and draft.output.is_open("save_every"):  # saving is on the clock
             every = math.ceil(_SECONDS_BETWEEN_SAVES / speed.step_seconds)
             settings = settings.replace({"output.save_every": every})
-        closing = speed.closing_seconds(facts.examples(draft, "val").tokens // 2)
+        half = facts.examples(draft, "val").tokens // 2
+        closing = speed.closing_seconds(min(half, settings.evaluation.max_tokens or half))
         memory = _weigh(model.train(), settings, facts, machine)
         return cls(entrant.label, settings, folder, memory, seconds, closing)
 

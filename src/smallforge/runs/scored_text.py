@@ -45,7 +45,7 @@ def describe(text: ScoredText) -> str:
     if text["part"] == "all":
         return f"all of {whole}" if text["share"] == 1 else f"{text['share']:.0%} of {whole}"
     half = text["part"].replace("_", " ")
-    if text["share"] < 0.5 - 0.5 / 3:  # of three rows, a half may be one
+    if text["share"] < 0.49:
         return f"{text['share']:.0%} of {whole}, from its {half}"
     return f"the {half} of {whole}"
 
