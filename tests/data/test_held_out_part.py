@@ -52,7 +52,7 @@ def test_the_held_out_part_is_that_of_the_whole_source_however_much_is_trained_o
 def test_a_large_source_holds_out_of_its_beginning_and_is_trained_on_past_that(
     dataset, monkeypatch
 ):
-    monkeypatch.setattr(holding_out, "_HELD_OUT_OF", 5000 if dataset.endswith("l") else 30_000)
+    monkeypatch.setattr(holding_out, "_HELD_OUT_OF", 30_000)
     sizes = (3000, 19_000) if dataset.endswith("l") else (3000, 68_000)
     (little, held), (much, again) = (lines_read(dataset, size) for size in sizes)
     assert held == again and not set(much) & set(held)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from smallforge.config.settings import DataSettings
 from smallforge.data.encoding import Part
 from smallforge.data.sources import Source
-from smallforge.data.spool import Side, Spool
+from smallforge.data.spool import FILE, Side, Spool
 from smallforge.data.stored import VAL_BYTES, VAL_FRACTION
 from smallforge.system.console import megabytes
 from smallforge.system.errors import InputError
@@ -15,6 +15,8 @@ from smallforge.system.errors import InputError
 BOTH: tuple[Side, ...] = ("train", "val")
 _HELD_OUT_OF = round(VAL_BYTES / VAL_FRACTION)
 """A source that is read only in part holds out of this much of it, whatever that part is."""
+_ROWS_COST = 5
+"""Rows take longer to read than files do, so this many times less of them is read for it."""
 
 
 class Member(NamedTuple):
@@ -86,7 +88,7 @@ def _hold_out(
         return main
     held = main
     if main.cut_short and source.size and data.reader_version > 1:
-        fixed = spool(source, _HELD_OUT_OF)
+        fixed = spool(source, _HELD_OUT_OF // (1 if main.kinds[FILE] else _ROWS_COST))
         held = fixed if (fixed.is_text, fixed.own_kinds) == (main.is_text, main.own_kinds) else main
     held.hold_out(data.val_fraction or min(VAL_FRACTION, VAL_BYTES / held.bytes))
     if held is not main:

@@ -65,7 +65,8 @@ def measure_copying(
         return float(copied / max(sum(sizes[ids].sum() for ids in texts), 1))
 
     stretches = (ids[run] for ids, own in zip(written, marks, strict=False) for run in _runs(own))
-    longest = sorted(stretches, key=lambda ids: -sizes[ids].sum())[:_SHOWN]
+    longest = sorted(stretches, key=lambda ids: -sizes[ids].sum())
+    shown = dict.fromkeys(tokenizer.decode(ids.tolist())[:_SHOWN_CHARACTERS] for ids in longest)
     first, second = groups.values()
     return {
         "copied": share(0, written),
@@ -79,7 +80,7 @@ def measure_copying(
         "written_tokens": sum(map(len, written)),
         "training_tokens": corpus.train_tokens,
         "temperature": sampling.temperature,
-        "examples": [tokenizer.decode(ids.tolist())[:_SHOWN_CHARACTERS] for ids in longest],
+        "examples": list(shown)[:_SHOWN],
     }
 
 
