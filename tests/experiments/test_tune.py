@@ -5,7 +5,7 @@ from pathlib import Path
 import optuna
 import pytest
 import torch
-from helpers import TINY, launch, log_of, wait_for, write_rows
+from helpers import PAIRS, TINY, launch, log_of, pairs, wait_for, write_rows
 
 import smallforge
 from smallforge import InputError
@@ -44,6 +44,16 @@ def test_the_winner_and_the_defaults_are_scored_on_text_that_chose_neither(text)
             assert outcome["best_value"] == pytest.approx(losses[:64].mean().item(), rel=1e-4)
     assert run.settings.optimizer.lr == 0.015
     assert "did not choose it" in smallforge.report("study").read_text()
+
+
+def test_a_translators_scores_keep_to_their_half_too(sentence_pairs):
+    unreachable = [{"translation": {"en": "red " * n + "cat", "de": "§"}} for n in range(6, 10)]
+    write_rows(Path("val.jsonl"), pairs(4, seed=1) + unreachable)
+    options = PAIRS | {"val_dataset": "val.jsonl", "max_steps": 12, "batch_size": 16}
+    outcome = smallforge.tune(
+        sentence_pairs, trials=1, set={"evaluation.metric": "chrf"}, **options
+    )
+    assert outcome["best_value"] > outcome["confirmation"]["winner"] == 0
 
 
 def test_a_study_with_one_validation_row_or_of_format_1_scores_all_and_says_so(cli, text, chats):

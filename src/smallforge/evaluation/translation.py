@@ -64,9 +64,8 @@ def validation_scores(
 ) -> dict[str, float]:
     """Greedy translations of the validation pairs, for choosing the best weights."""
     assert isinstance(val, Sequences | Mixture)
-    keys = [
-        key for batch in val.evaluation_batches(1, settings.evaluation.max_tokens) for key in batch
-    ]
+    chosen = settings.evaluation
+    keys = [k for batch in val.evaluation_batches(1, chosen.max_tokens, chosen.part) for k in batch]
     pairs = [val.example(key) for key in keys[machine.rank :: machine.ranks]]
     given = start_length(vocabulary.tokenizer)
     sources, starts = [p[0].tolist() for p in pairs], [p[1][:given].tolist() for p in pairs]

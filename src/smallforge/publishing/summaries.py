@@ -101,7 +101,7 @@ def _confirmation_notes(found: dict[str, Any] | None, metric: str) -> list[str]:
         return ["The winner was not scored on other text, so its score is likely too good."]
     winner, defaults = (_shown(found[key], ".4f") for key in ("winner", "defaults"))
     other = "The defaults did not train." if defaults == "-" else f"The defaults have {defaults}."
-    notes = [f"On text that did not choose it, the winner has a {metric} of {winner}. {other}"]
+    notes = [f"On text that did not choose it, the winner's {metric} is {winner}. {other}"]
     if verdict := found.get("verdict"):
         said = "not clearly different from" if verdict == "inconclusive" else f"{verdict} than"
         notes.append(f"That model is {said} the defaults' one. Each had one seed.")
