@@ -1,5 +1,9 @@
 """Small models for `check`: sound ones that look suspicious, and ones that see the future."""
 
+import os
+import random
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,15 +14,17 @@ WIDTH = 24
 class Net(nn.Module):
     """An embedding, a mixer along time, and a head."""
 
-    def __init__(self, vocab_size, kind):
+    def __init__(self, vocab_size, kind, noise=None, max_len=None):
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, WIDTH)
         self.before = nn.Linear(WIDTH, WIDTH)
         self.mixer = (SOUND | LEAKING | FLAWED)[kind]()
+        self.noise = NOISES[noise]() if noise else nn.Identity()
         self.head = nn.Linear(WIDTH, vocab_size)
+        self.max_len = max_len
 
     def forward(self, ids):
-        x = self.before(self.embedding(ids))
+        x = self.noise(self.before(self.embedding(ids)))
         return self.head(x + self.mixer(x))
 
 
@@ -74,6 +80,38 @@ def by_experts(m, x, capacity=None):
     return out
 
 
+def first_come(m, x, capacity):
+    """An expert that is full turns later tokens away."""
+    weight, choice = m.router(x).softmax(-1).max(-1)
+    chosen = F.one_hot(choice, len(m.experts))
+    admitted = chosen * (chosen.cumsum(1) <= capacity) * weight[..., None]
+    return sum(expert(x) * admitted[..., [n]] for n, expert in enumerate(m.experts))
+
+
+def experts_choose(m, x):
+    weights = m.router(x).softmax(-1)
+    lowest = weights.topk(min(8, x.shape[1]), dim=1).values[:, -1:]
+    admitted = weights * (weights >= lowest)
+    return sum(expert(x) * admitted[..., [n]] for n, expert in enumerate(m.experts))
+
+
+def chunked_scan(x, own_total=False, ahead=0, size=16):
+    """h[t] = 0.9 h[t - 1] + x[t], by a matrix inside each chunk and a carry between them."""
+    chunks = F.pad(x, (0, 0, 0, -x.shape[1] % size)).unflatten(1, (-1, size))
+    at, count = torch.arange(size), torch.arange(chunks.shape[1])
+    inside = (0.9 ** (at[:, None] - at)).tril(ahead).to(x.dtype) @ chunks
+    distance = (count[:, None] - count - 1).clamp(min=0)
+    carried = (0.9 ** (size * distance)).tril(own_total - 1).to(x.dtype) @ inside[:, :, -1]
+    scanned = inside + carried[:, :, None] * (0.9 ** (at + 1))[:, None].to(x.dtype)
+    return scanned.flatten(1, 2)[:, : x.shape[1]]
+
+
+def hourglass(x, shift, size=4):
+    """Pooled to a quarter of the length, and stretched again."""
+    pooled = F.avg_pool1d(F.pad(x.mT, (shift, size)), size)
+    return pooled.repeat_interleave(size, -1).mT[:, : x.shape[1]]
+
+
 def in_chunks(x, shift):
     padded = F.pad(x, (0, 0, 8 * shift, -x.shape[1] % 8))
     return padded.unflatten(1, (-1, 8)).mean(2).repeat_interleave(8, 1)[:, : x.shape[1]]
@@ -117,6 +155,9 @@ SOUND = {
         lambda m, x: m.table(steps(x)[:, 0] - 1), table=lambda: nn.Embedding(32, WIDTH)
     ),
     "state between calls": mixer(with_memory, calls=int),
+    "capacity in order of arrival": mixer(lambda m, x: first_come(m, x, 12), **EXPERTS),
+    "chunked scan": mixer(lambda m, x: chunked_scan(x)),
+    "pooling behind a full shift": mixer(lambda m, x: hourglass(x, 3)),
 }
 LEAKING = {
     "no mask": attend(ahead=10**6),
@@ -147,6 +188,12 @@ LEAKING = {
     "behind a zero matrix": mixer(lambda m, x: x.flip(1) @ m.out, out=zero(WIDTH, WIDTH)),
     "fraction of the length": mixer(lambda m, x: x * steps(x) / x.shape[1]),
     "detached": mixer(lambda m, x: 1e-4 * x.detach().flip(1)),
+    "capacity by the length": mixer(lambda m, x: first_come(m, x, x.shape[1] / 3), **EXPERTS),
+    "experts choose tokens": mixer(experts_choose, **EXPERTS),
+    "scan with its own carry": mixer(lambda m, x: chunked_scan(x, own_total=True)),
+    "scan one step ahead": mixer(lambda m, x: chunked_scan(x, ahead=1)),
+    "pooling shifted too little": mixer(lambda m, x: hourglass(x, 2)),
+    "centred max pooling": mixer(lambda m, x: F.max_pool1d(x.mT, 3, 1, 1).mT),
 }
 FLAWED = {
     "batch_independence": mixer(lambda m, x: x.mean(0, keepdim=True).expand_as(x)),
@@ -158,6 +205,29 @@ FLAWED = {
     ),
 }
 """Each fails the check of its name."""
+
+
+def jitter(draw, **makers):
+    return mixer(lambda m, x: x + 0.1 * torch.as_tensor(draw(m, x.shape)).to(x.dtype), **makers)
+
+
+def entropy(shape):
+    return np.frombuffer(os.urandom(shape.numel()), np.uint8).reshape(shape) / 128 - 1
+
+
+UNSEEDED = torch.Generator()
+NOISES = {
+    "dropout": mixer(lambda m, x: F.dropout(x, 0.1, training=True)),
+    "torch": jitter(lambda m, shape: torch.empty(shape).normal_()),
+    "numpy": jitter(lambda m, shape: np.random.standard_normal(shape)),
+    "random": mixer(lambda m, x: x * random.choice([0.5, 1.0])),
+    "its own generator": jitter(
+        lambda m, shape: m.rng.normal(size=shape), rng=np.random.default_rng
+    ),
+    "a hidden generator": jitter(lambda m, shape: torch.randn(shape, generator=UNSEEDED)),
+    "the system's entropy": jitter(lambda m, shape: entropy(shape)),
+}
+"""In eval mode too."""
 
 
 class Forgetful(nn.Module):
@@ -172,3 +242,19 @@ class Forgetful(nn.Module):
 
     def forward(self, ids, state=None):
         return self.tokens(ids) + self.positions(torch.arange(ids.shape[1])), state
+
+
+class Translator(nn.Module):
+    """It averages its source, with or without the padding."""
+
+    def __init__(self, src_vocab_size, tgt_vocab_size, pad_idx, masks):
+        super().__init__()
+        self.source = nn.Embedding(src_vocab_size, WIDTH)
+        self.target = nn.Embedding(tgt_vocab_size, WIDTH)
+        self.head = nn.Linear(WIDTH, tgt_vocab_size)
+        self.ignored = pad_idx if masks else -1
+
+    def forward(self, src, tgt):
+        real = (src != self.ignored)[..., None]
+        read = (self.source(src) * real).sum(1, keepdim=True) / real.sum(1, keepdim=True)
+        return self.head(self.target(tgt) + read)

@@ -17,7 +17,9 @@ RunPath = Annotated[
 ]
 Subject = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="An architecture, FILE.py:Class, a run or a Hub model."),
+    typer.Argument(
+        metavar="MODEL", help="An architecture, FILE.py:Class, config.json, run or Hub model."
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]

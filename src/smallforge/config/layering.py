@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from smallforge.config import lumia
+from smallforge.config.model_names import names_code
 from smallforge.config.request import Flat, Request, validate
 from smallforge.config.settings import FIELDS, Settings
 from smallforge.config.yaml_files import parse_yaml, read_yaml
@@ -160,7 +161,7 @@ def _is_stored(path: Path, values: Flat) -> bool:
 def _as_data(origin: object, stored: Flat, typed: Flat, trust_code: bool) -> Flat:
     """A stored file may be a stranger's. It runs no code and sends nothing unless the user says."""
     name = str(stored.get("model.name"))
-    if ":" in name and "model.name" not in typed and not trust_code:
+    if names_code(name) and "model.name" not in typed and not trust_code:
         raise InputError(
             f"{origin} would run the Python code that it names ({name}). "
             "If you trust that code, pass --trust-code."

@@ -3,6 +3,7 @@
 import glob
 import os
 
+from smallforge.config.model_names import LIBRARY, names_code
 from smallforge.config.request import Request
 
 _PATHS = (
@@ -25,12 +26,21 @@ def absolute(request: Request) -> Request:
         changed[key] = (
             [_absolute(v, language) for v in value] if several else _absolute(value, language)
         )
-    place, _, name = request.model.name.rpartition(":")
-    if place.endswith(".py"):
-        changed["model.name"] = f"{os.path.abspath(os.path.expanduser(place))}:{name}"
-    elif not place and "model.name" in given:
-        changed["model.name"] = name.lower()
+    if "model.name" in given:
+        changed["model.name"] = _absolute_model(request.model.name)
     return request.replace(changed)
+
+
+def _absolute_model(name: str) -> str:
+    if names_code(name):
+        place, _, target = name.rpartition(":")
+        is_file = place.endswith(".py")
+        return f"{os.path.abspath(os.path.expanduser(place))}:{target}" if is_file else name
+    path = os.path.expanduser(name.removeprefix(LIBRARY))
+    if name.startswith(LIBRARY) or os.path.dirname(path) or path.lower().endswith(".json"):
+        return os.path.abspath(path) if path and os.path.exists(path) else name
+    # A folder may be called like a built-in architecture, and so stays one word.
+    return name if glob.glob(os.path.join(glob.escape(name), "*.json")) else name.lower()
 
 
 def _absolute(name: str, language: str | None) -> str:

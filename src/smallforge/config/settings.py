@@ -51,12 +51,12 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    """Any other key goes to the architecture, or to the constructor of your own class."""
+    """Any other key goes to the architecture, your own class or a `transformers` config."""
 
     model_config = ConfigDict(extra="allow")
 
     name: str = "gpt"
-    """An architecture, `FILE.py:Class` or `package.module:Class`."""
+    """An architecture, `FILE.py:Class`, `package.module:Class`, a `transformers` type or config."""
     size: str | None = None
     """One of the sizes that `smallforge models` lists."""
 

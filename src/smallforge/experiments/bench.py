@@ -1,58 +1,31 @@
 """A model set up so that two calls differ only by their input, and by rounding of a known size."""
 
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from smallforge.experiments.noise import (
+    WithoutNoise,
+    is_systematic,
+    private_generators,
+    seeded,
+    switch_off_dropout,
+)
 from smallforge.layers.cache import Cache
 from smallforge.models.language_model import Features, LanguageModel
 
+LONG_INPUTS = (2100, 2048, 1100, 1024, 520, 512, 256, 128)
+SOURCE = torch.arange(4, 11)
+LARGE = 2e7
+"""Parameters, above which checks have to go easy on time and memory."""
 _COMPARED_LOGITS = 512
-_DROPOUTS = {
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "feature_alpha_dropout",
-}
-_MEANS = {"rand": 0.5, "rand_like": 0.5, "randn": 0.0, "randn_like": 0.0}
-
-
-class WithoutNoise(TorchFunctionMode):
-    """Dropout does nothing, and other noise is replaced by its mean.
-
-    Fixing the seed is not enough: a router that sends a different number of tokens to an expert
-    shifts every later draw, and an innocent model would seem to leak.
-    """
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
-        if name in _DROPOUTS:
-            return args[0] if args else kwargs["input"]
-        if name == "scaled_dot_product_attention" and len(args) > 4:
-            args = (*args[:4], 0.0, *args[5:])
-        elif name == "scaled_dot_product_attention":
-            kwargs["dropout_p"] = 0.0
-        result = function(*args, **kwargs)
-        if name in ("bernoulli", "bernoulli_"):
-            return result.fill_(1)
-        return result.fill_(_MEANS[name]) if name in _MEANS else result
-
-
-def switch_off_dropout(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-            module.dropout = 0.0
-        elif isinstance(module, nn.Dropout):
-            module.p = 0.0
+Outputs = Callable[[int], Tensor]
+"""By the seed of any noise."""
 
 
 @torch.no_grad()
@@ -73,7 +46,7 @@ def features_of(model: LanguageModel, ids: Tensor, cache: Cache | None = None) -
 
 def source_cache(model: LanguageModel, rows: int) -> Cache | None:
     """For a translator, a source that is the same in every row and call."""
-    return model.read(torch.arange(4, 11).expand(rows, -1)) if model.translates else None
+    return model.read(SOURCE.expand(rows, -1)) if model.translates else None
 
 
 def _break_ties(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -88,19 +61,38 @@ def _break_ties(_: nn.Module, __: Any, output: Tensor) -> Tensor:
 
 class Bench:
     def __init__(self, model: LanguageModel, vocab_size: int, *, training: bool) -> None:
-        self.model, self.vocab_size = model.train(training), vocab_size
+        self.model, self.vocab_size, self.training = model, vocab_size, training
         self.generator = torch.Generator().manual_seed(0)
-        self.dtype = torch.float32
-        switch_off_dropout(model)
-        self.length = next((n for n in (67, 64, 32, 16) if self.accepts(n)), 8)
-        self.logits(self.ids(1, self.length))  # if it takes no length at all, this says why
-        if not is_large(model):
+        self.dtype, self.large = torch.float32, is_large(model)
+        self._private, self._accepted = private_generators(model), dict[int, bool]()
+        self.quieted = training
+        """Whether dropout is switched off, and in train mode also torch's other noise."""
+        usual = min(model.declared or 67, 67)
+        self.length = next((n for n in (max(usual, 8), 64, 32, 16) if self.accepts(n)), 8)
+        if not self.accepts(self.length):
+            self.logits(self.ids(1, self.length))  # this says why
+        if not self.large:
             self._set_dtype(torch.float64)
-            if not self.accepts(self.length):
+            if not self._runs(self.length):
                 self._set_dtype(torch.float32)
-        self.tolerance = min(
-            max(200 * self._rounding(), 1e-9 if self.dtype == torch.float64 else 1e-4), 0.02
-        )
+        brief = self.large and self.accepts(16)
+        ids = self.ids(1, 16) if brief else self.ids(2, self.length)
+        self.noisy = self._varies(ids, range(4))
+        """Whether noise is left in the outputs."""
+        if self.noisy and not training:
+            self.quieted = True
+            self.noisy = self._varies(ids, range(4))
+        self.repeatable = not (self.noisy and self._varies(ids, [0] * 4))
+        """Whether a seed fixes that noise."""
+
+    def counts(self, size: float) -> bool:
+        """Whether a difference of that size is more than rounding."""
+        floor = 1e-9 if self.dtype == torch.float64 and self.repeatable else 1e-4
+        return size > floor and (not self.repeatable or size > min(200 * self._rounding, 0.02))
+
+    def _varies(self, ids: Tensor, seeds: Iterable[int]) -> bool:
+        first, *others = (self.logits(ids, seed) for seed in seeds)
+        return any(difference(first, other) > 1e-6 for other in others)
 
     def _set_dtype(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -110,30 +102,40 @@ class Bench:
         return torch.randint(self.vocab_size, (rows, length), generator=self.generator)
 
     def accepts(self, length: int) -> bool:
-        if self.model.longest and length > self.model.longest:
-            return False
+        if length not in self._accepted:
+            self._accepted[length] = length <= (self.model.longest or length) and self._runs(length)
+        return self._accepted[length]
+
+    def _runs(self, length: int) -> bool:
         try:
             self.logits(torch.arange(length)[None] % self.vocab_size)
         except Exception:  # a table of positions that is too short, or a length it cannot split
             return False
         return True
 
+    def longest_input(self, most: int) -> int:
+        lengths = sorted({most, *(n for n in LONG_INPUTS if n <= most)}, reverse=True)
+        return next((n for n in lengths if n > self.length and self.accepts(n)), self.length)
+
     @contextmanager
-    def isolated(self) -> Iterator[None]:
+    def isolated(self, seed: int = 0, *, with_noise: bool = False) -> Iterator[None]:
         """What a call leaves in the model, such as running statistics, is undone."""
+        if self.model.training != self.training:
+            self.model.train(self.training)
         attributes = [(m, dict(vars(m)), dict(m._buffers)) for m in self.model.modules()]
         contents = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        default, python_random = torch.get_default_dtype(), random.getstate()
+        default, quiet = torch.get_default_dtype(), self.quieted and not with_noise
         try:
             torch.set_default_dtype(self.dtype)
+            if quiet:
+                switch_off_dropout(self.model)
             with (
-                torch.random.fork_rng([]),
-                WithoutNoise() if self.model.training else nullcontext(),
+                seeded(seed, self._private),
+                WithoutNoise(only_dropout=not self.training) if quiet else nullcontext(),
             ):
                 yield
         finally:
             torch.set_default_dtype(default)
-            random.setstate(python_random)
             for module, before, buffers in attributes:
                 vars(module).clear()
                 vars(module).update(before)
@@ -142,24 +144,58 @@ class Bench:
                 buffer.data = content
 
     @torch.no_grad()
-    def logits(self, ids: Tensor, *, ties: bool = False) -> Tensor:
+    def logits(
+        self,
+        ids: Tensor,
+        seed: int = 0,
+        *,
+        ties: bool = False,
+        with_noise: bool = False,
+        source: Tensor | None = None,
+    ) -> Tensor:
         """Unless `ties`, equal tokens get slightly different embeddings at different positions."""
         embeddings = [m for m in self.model.modules() if isinstance(m, nn.Embedding) and not ties]
-        with self.isolated(), ExitStack() as hooks:
+        with self.isolated(seed, with_noise=with_noise), ExitStack() as hooks:
             for embedding in embeddings:
                 hooks.enter_context(embedding.register_forward_hook(_break_ties))
-            return self.thinned(features_of(self.model, ids))
+            cache = None if source is None else self.model.read(source)
+            return self.thinned(features_of(self.model, ids, cache))
+
+    def of(self, ids: Tensor, part: Any = ...) -> Outputs:
+        return lambda seed: self.logits(ids, seed)[part]
 
     def thinned(self, features: Features) -> Tensor:
-        stride = -(-self.vocab_size // _COMPARED_LOGITS)
+        stride, head = -(-self.vocab_size // _COMPARED_LOGITS), self.model.head
+        if type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks):
+            bias = None if head.bias is None else head.bias[::stride]
+            return F.linear(features.states, head.weight[::stride], bias)
         parts = features.states.split(256, dim=1)
-        return torch.cat([self.model.head(part)[..., ::stride].clone() for part in parts], dim=1)
+        return torch.cat([head(part)[..., ::stride].clone() for part in parts], dim=1)
 
+    def gap(self, first: Outputs, second: Outputs, known: Tensor | None = None) -> float:
+        """How far apart they are, or 0 if rounding or noise explains it. `known` is `first(0)`."""
+        size = difference(first(0) if known is None else known, second(0))
+        real = self.counts(size) and is_systematic(first, second, self.differs)
+        return size if real else 0
+
+    def equals(self, other: "Bench", most: int) -> bool:
+        """On random ids, on one token over and over, and on a long input."""
+        short = self.ids(2, self.length)
+        repeated = short[:1, :1].repeat(2, self.length)
+        inputs = short, repeated, self.ids(1, self.longest_input(most))
+        return not (self.noisy or other.noisy) and all(
+            self.logits(ids).equal(other.logits(ids)) for ids in inputs
+        )
+
+    @cached_property
     @torch.no_grad()
     def _rounding(self) -> float:
         """The second difference under a tiny change of the weights. A smooth function has none,
         so what is left is rounding, in whatever precision the model uses inside."""
-        ids, step = self.ids(2, self.length), 1e-7 if self.dtype == torch.float64 else 1e-6
+        ids, step = (
+            self.ids(2, self.length),
+            1e-7 if self.dtype == torch.float64 else 1e-6,
+        )
         weights = [(w, w.data) for w in self.model.parameters() if w.is_floating_point()]
         found = []
         for factor in (1 + step, 1 - step, 1):
@@ -169,12 +205,11 @@ class Bench:
         return difference((found[0] + found[1]) / 2, found[2])
 
     def differs(self, first: Tensor, second: Tensor) -> bool:
-        return difference(first, second) > self.tolerance
+        return self.counts(difference(first, second))
 
 
 def is_large(model: LanguageModel) -> bool:
-    """Whether checks have to go easy on time and memory."""
-    return sum(weight.numel() for weight in model.parameters()) > 2e7
+    return sum(weight.numel() for weight in model.parameters()) > LARGE
 
 
 def difference(first: Tensor, second: Tensor) -> float:

@@ -16,7 +16,7 @@ from smallforge.experiments.subject import Subject, is_trained
 from smallforge.models import registry
 from smallforge.models.language_model import COUNTING_OPTIONS, LanguageModel, ModelConfig
 from smallforge.models.parameter_groups import parameter_groups
-from smallforge.models.specs import TRANSFORMERS, ModelSpec, spec_of
+from smallforge.models.specs import ModelSpec, spec_of
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.system.errors import InputError
@@ -119,13 +119,8 @@ def parse_entrant(label: str, shared: Request, trust_code: bool) -> Entrant:
         raise InputError(
             f"{label}: n-grams go to all entrants or to none. Use --set model.ngram_order=N."
         )
-    if trained := is_trained(name):
-        folder = RunFolder(name)
-        if not folder.holds_run or folder.read_settings().model.name == TRANSFORMERS:
-            raise InputError(
-                f"{name} cannot enter: compare trains built-in models and your own classes from "
-                "scratch."
-            )
+    folder = RunFolder(name)
+    if trained := is_trained(name) and folder.holds_run and not folder.read_record().transformers:
         earlier = trusted_settings(folder, folder.read_settings(), CustomCode(trust_code)).model
         values = {k: v for k, v in earlier.model_dump().items() if k not in (*_NGRAMS, "context")}
     request = absolute(shared.without("model.").replace(under("model", **values)))

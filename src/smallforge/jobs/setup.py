@@ -1,6 +1,5 @@
 """A loop that is ready to run: from a request, or where a run folder left off."""
 
-import shutil
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +21,7 @@ from smallforge.runs import consent
 from smallforge.runs.assembly import assemble, held_precision, spec_of_run
 from smallforge.runs.bases import open_base
 from smallforge.runs.checkpoints import Checkpoint, save_weights
+from smallforge.runs.custom_code import keep_code
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.own_data import reload_corpus
 from smallforge.runs.record import RunRecord
@@ -71,8 +71,8 @@ def begin(request: Request, folder: RunFolder, machine: Machine, hooks: Hooks) -
     )
     if machine.rank == 0:
         corpus.vocabulary.save(folder.path)
-        if facts.spec.source_file not in (None, folder.code):
-            shutil.copyfile(str(facts.spec.source_file), folder.code)
+        if facts.spec.source_file:
+            keep_code(folder, facts.spec.source_file)
         _store(folder, settings)
     ready = _ready(settings, facts, model, machine, record)
     text = scored_text(corpus, ready.val, settings)

@@ -113,6 +113,8 @@ class LanguageModel(nn.Module):
     """The most positions that decoding should hold at once; None has no limit."""
     longest: int | None = None
     """The most positions that it can read at all, where that is known."""
+    declared: int | None = None
+    """The most positions that a user's class says it is meant for. It may run on more."""
     caches: bool = True
     """Whether `features` can go on from a cache."""
     translates: bool = False

@@ -14,6 +14,10 @@ from smallforge.system.errors import InputError, suggestion
 from smallforge.system.heap import trim_heap
 
 _ADDED = "added_rows"
+_PLAIN_LINEARS = ("Conv1D", "FalconLinear")
+"""Of `transformers`. Its other subclasses of `nn.Linear` compute something else."""
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+"""Their fused kernels read the weight of `out_proj`, and so peft refuses to adapt it."""
 
 
 def vocabulary_layers(core: nn.Module, vocab_size: int) -> dict[str, nn.Embedding | nn.Linear]:
@@ -34,7 +38,11 @@ def vocabulary_layers(core: nn.Module, vocab_size: int) -> dict[str, nn.Embeddin
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    return type(layer) in (nn.Linear, Projection) or type(layer).__name__ == "Conv1D"
+    return type(layer) in (nn.Linear, Projection) or type(layer).__name__ in _PLAIN_LINEARS
+
+
+def _is_mamba(core: nn.Module) -> bool:
+    return getattr(getattr(core, "config", None), "model_type", None) in _MAMBAS
 
 
 def add_adapters(
@@ -60,9 +68,21 @@ def add_adapters(
         for name, layer in core.named_modules()
         if _is_linear(layer) and name not in ends and f"{name}.weight" not in in_full
     ]
-    targets = _choose_targets(hidden, settings.targets)
+    # A Mamba layer of `transformers` never calls `dt_proj`, and multiplies by its weight itself.
+    library = hasattr(core, "get_input_embeddings")
+    bypassed = {name for name in hidden if library and name.endswith(".dt_proj")}
+    barred = {
+        n for n in hidden if n.endswith(".out_proj") or (n in bypassed and not settings.targets)
+    }
+    usable = [name for name in hidden if not (_is_mamba(core) and name in barred)]
+    targets = _choose_targets(usable, settings.targets)
     for name in hidden:
-        core.set_submodule(name, _frozen(core.get_submodule(name), settings.quantize, device, held))
+        how = (
+            (False, device, torch.float32)
+            if name in bypassed
+            else (settings.quantize, device, held)
+        )
+        core.set_submodule(name, _frozen(core.get_submodule(name), *how))
         trim_heap()  # converting a layer leaves a hole several times its size
     core.is_loaded_in_4bit = settings.quantize  # type: ignore[assignment]
     config = LoraConfig(
@@ -72,7 +92,7 @@ def add_adapters(
         target_modules=targets,
     )
     # peft reads `config` as a `transformers` configuration, which that of a built-in model is not.
-    own_config = None if hasattr(core, "get_input_embeddings") else vars(core).pop("config", None)
+    own_config = None if library else vars(core).pop("config", None)
     inject_adapter_in_model(config, core)
     if own_config is not None:
         core.config = own_config
@@ -95,7 +115,7 @@ def _choose_targets(hidden: list[str], endings: list[str]) -> list[str]:
         if not any(f".{name}".endswith(f".{ending}") for name in hidden):
             known = {name.rpartition(".")[2] for name in hidden}
             raise InputError(
-                f"lora.targets: no layer is named {ending}. {suggestion(ending, known)}"
+                f"lora.targets: no adaptable layer is named {ending}. {suggestion(ending, known)}"
             )
     return [n for n in hidden if not endings or f".{n}".endswith(tuple(f".{e}" for e in endings))]
 

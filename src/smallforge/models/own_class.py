@@ -1,74 +1,72 @@
 """A user's plain `nn.Module`, behind the interface of the built-in models."""
 
 import importlib
-import importlib.util
 import inspect
+import logging
 import sys
-import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..layers.cache import Cache, advance
 from ..system.errors import InputError, suggestion
+from .calling import Signature, Way, is_loss, logits_in, part, state_in, tensors_in
+from .construction import LENGTHS, with_line
 from .language_model import Features, LanguageModel, Output
+from .own_files import OwnFiles
 
 
-def import_class(name: str) -> type[nn.Module]:
-    """The class that `FILE.py:Class` or `package.module:Class` names."""
-    place, _, class_name = name.rpartition(":")
+@contextmanager
+def imported(name: str) -> Iterator[Any]:
+    """The class or function that `FILE.py:Name` or `package.module:Name` names.
+
+    Its constructor may import more, so it is to be called inside.
+    """
+    place, _, wanted = name.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f"There is no file {place}. Check the path given to --model.")
-    folder = str(Path(place).absolute().parent if place.endswith(".py") else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)  # as for a script, its neighbours can be imported
-    try:
-        module = (
-            _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-        )
-    except Exception as error:
-        raise InputError(f"{place} cannot be imported: {_with_line(error)}") from error
-    classes = {
-        key: value
-        for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, nn.Module)
-    }
-    if class_name not in classes:
-        raise InputError(
-            f"{place} has no nn.Module {class_name}. {suggestion(class_name, classes)}"
-        )
-    return classes[class_name]
+    files = OwnFiles(Path(place)) if place.endswith(".py") else None
+    if not files and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    with ExitStack() as stack:
+        try:
+            if files:
+                stack.enter_context(files.importing())
+            module = files.load() if files else importlib.import_module(place)
+        except (Exception, SystemExit) as error:  # a script may read its own flags on import
+            raise InputError(f"{place} cannot be imported: {with_line(error)}") from error
+        found = getattr(module, wanted, None)
+        if isinstance(found, nn.Module) or not callable(found):
+            builders = [key for key, value in vars(module).items() if _builds(value, module)]
+            raise InputError(
+                f"{place} has no nn.Module class or function {wanted}. "
+                + suggestion(wanted, builders)
+            )
+        yield found
 
 
-def _import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"smallforge_user_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Compiled from the text, so that no bytecode is read from or left in a run folder.
-    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    return module
+def _builds(value: Any, module: Any) -> bool:
+    if isinstance(value, type):
+        return issubclass(value, nn.Module)
+    return inspect.isfunction(value) and value.__module__ == module.__name__
 
 
-def construct(name: str, arguments: dict[str, Any]) -> nn.Module:
-    cls = import_class(name)
-    try:
-        return cls(**arguments)
-    except Exception as error:
-        raise InputError(
-            f"{cls.__name__}({', '.join(arguments)}) failed: {_with_line(error)}\n"
-            "Its constructor gets vocab_size and each --set model.KEY=VALUE."
-        ) from error
+def import_class(name: str) -> Any:
+    with imported(name) as found:
+        return found
 
 
-def _with_line(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
-    theirs = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{where}"
+def declared_length(module: nn.Module) -> int | None:
+    """The longest input that it or its configuration names."""
+    holders = [module, *(getattr(module, n, None) for n in ("config", "cfg", "args", "params"))]
+    values = (part(holder, name) for name in LENGTHS for holder in holders)
+    return next((value for value in values if type(value) is int and value > 1), None)
 
 
 class OwnModel(LanguageModel):
@@ -80,7 +78,12 @@ class OwnModel(LanguageModel):
         super().__init__()
         self.module, self.head = module, nn.Identity()
         self.vocab_size, self.window, self.translates = vocab_size, window, translates
-        self.caches = not translates and "state" in inspect.signature(module.forward).parameters
+        self.signature = Signature(module, 1 + translates)
+        self.caches, self.declared = self.signature.has_state, declared_length(module)
+        self.advice: Callable[[], str] = str
+        """What to add to the error if it cannot be called at all."""
+        self._ways: dict[bool, Way] = {}
+        """What has worked, in training and outside it."""
 
     @property
     def core(self) -> nn.Module:
@@ -104,50 +107,91 @@ class OwnModel(LanguageModel):
         if cache is not None and self.translates:
             source = cache.source["ids"]
             arguments.insert(0, source.repeat_interleave(len(ids) // len(source), dim=0))
-        output, hidden = self._call(arguments, keywords)
-        logits = output[0] if isinstance(output, tuple | list) else _part(output, "logits", output)
-        logits = _part(output, "logits", logits)
-        self._check(logits, arguments[-1])
+        output, logits, hidden = self._first_way_that_works(arguments, keywords)
         if cache is not None and self.caches:
-            cache.foreign = _part(output, "state", output[1] if type(output) is tuple else None)
-        figures = _part(output, "figures") or {}
+            cache.foreign = state_in(output, logits)
+        figures = part(output, "figures") or {}
         return Features(
-            logits[:, -new:],
-            aux_loss=_part(output, "aux_loss"),
+            logits.reshape(*arguments[-1].shape, -1)[:, -new:],
+            aux_loss=part(output, "aux_loss"),
             figures={k: torch.as_tensor(v, device=ids.device).detach() for k, v in figures.items()},
-            hidden=_part(output, "hidden", hidden),
+            hidden=part(output, "hidden", hidden),
         )
 
-    def _call(self, arguments: list[Tensor], keywords: dict[str, Any]) -> tuple[Any, Tensor | None]:
-        """The output, and in evaluation what went into the layer that makes the logits."""
+    def _first_way_that_works(
+        self, arguments: list[Tensor], keywords: dict[str, Any]
+    ) -> tuple[Any, Tensor, Tensor | None]:
+        """Found on real input, since a model may run only on its device or at certain lengths."""
+        if self.training in self._ways:
+            return self._call(self._ways[self.training], arguments, keywords)
+        ids, errors = arguments[-1], []
+        host = torch.get_rng_state()
+        device = torch.cuda.get_rng_state(ids.device) if ids.is_cuda else None
+        for way in self.signature.ways:
+            try:
+                found = self._call(way, arguments, keywords)
+            except InputError as error:
+                errors.append(error)
+                torch.set_rng_state(host)  # or a resumed run would draw other dropout
+                if device is not None:
+                    torch.cuda.set_rng_state(device, ids.device)
+                continue
+            if ids.shape[1] > 1:  # with one token, the last position is all of them
+                self._ways[self.training] = way
+                self._remark_on(*found[:2])
+            return found
+        advice = "" if self._ways else self.advice()
+        raise InputError(f"{errors[0]}\n{advice}".rstrip()) from errors[0].__cause__
+
+    def _call(
+        self, way: Way, arguments: list[Tensor], keywords: dict[str, Any]
+    ) -> tuple[Any, Tensor, Tensor | None]:
+        """The output, its logits, and in evaluation what went into the layer that made them."""
         seen: list[Tensor] = []
         hooks = [
             layer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[:1]))
             for layer in (() if self.training else self.module.modules())
             if isinstance(layer, nn.Linear) and layer.out_features == self.vocab_size
         ]
+        name, (rows, length) = type(self.module).__name__, arguments[-1].shape
+        ids = F.pad(arguments[-1], (0, 1)) if way.shifts else arguments[-1]
         try:
-            output = self.module(*arguments, **keywords)
+            given = self.signature.keywords(way, ids) | keywords
+            output = self.module(*arguments[:-1], ids, **given)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             shapes = " and ".join(str(tuple(argument.shape)) for argument in arguments)
-            name = type(self.module).__name__
+            too_long = self.declared and length > self.declared
+            limit = f"\nIt declares a longest input of {self.declared}." if too_long else ""
             raise InputError(
-                f"{name} failed on ids of shape {shapes}: {_with_line(error)}"
+                f"{name} failed on ids of shape {shapes}: {with_line(error)}{limit}"
             ) from error
         finally:
             for hook in hooks:
                 hook.remove()
-        return output, seen[-1] if seen and seen[-1].shape[:2] == arguments[-1].shape else None
-
-    def _check(self, logits: Any, ids: Tensor) -> None:
-        shape = tuple(logits.shape) if isinstance(logits, Tensor) else ()
-        if len(shape) != 3 or shape[:2] != ids.shape or shape[2] < self.vocab_size:
+        if (logits := logits_in(output, rows, length, self.vocab_size)) is None:
+            found = ["a loss" if is_loss(t) else str(tuple(t.shape)) for _, t in tensors_in(output)]
             raise InputError(
-                f"{type(self.module).__name__} returned {shape or type(logits).__name__}, and "
-                "should "
-                f"return logits of shape {(*ids.shape, self.vocab_size)}: batch, time, vocabulary."
+                f"{name} returned {' and '.join(found[:3]) or type(output).__name__}, and should "
+                f"return logits of shape {(rows, length, self.vocab_size)}: batch, time, "
+                "vocabulary."
+            )
+        return output, logits, seen[-1] if seen and seen[-1].shape[:2] == (rows, length) else None
+
+    def _remark_on(self, output: Any, logits: Tensor) -> None:
+        name, width = type(self.module).__name__, logits.shape[-1]
+        loss = any(map(is_loss, output if isinstance(output, tuple) else [part(output, "loss")]))
+        if loss and self.training and part(output, "aux_loss") is None:
+            _say_once(
+                f"The loss that {name} returns is not used: it trains on the cross-entropy of its "
+                "logits. Return any further term as aux_loss."
+            )
+        tables = [m.weight.shape for m in self.module.modules() if isinstance(m, nn.Embedding)]
+        if width != self.vocab_size and {width} & {s[1] for s in tables} - {s[0] for s in tables}:
+            _say_once(
+                f"{name} returns {width} numbers a token, as many as its embedding has, for a "
+                f"vocabulary of {self.vocab_size}. They are taken as logits. Does it lack a head?"
             )
 
     def forward(self, *ids: Tensor) -> Output:  # type: ignore[override]
@@ -155,7 +199,6 @@ class OwnModel(LanguageModel):
         return Output(self.features(ids[-1], cache).states)
 
 
-def _part(output: Any, name: str, default: Any = None) -> Any:
-    return (
-        output.get(name, default) if isinstance(output, Mapping) else getattr(output, name, default)
-    )
+@cache
+def _say_once(message: str) -> None:
+    logging.getLogger("smallforge").warning("%s", message)

@@ -7,20 +7,26 @@ never which kind it has.
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import asdict, fields
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from smallforge.config.layering import LIMITS
+from smallforge.config.model_names import LIBRARY, names_code
 from smallforge.config.request import Flat, under
 from smallforge.config.settings import ModelSettings, Settings
 from smallforge.data.vocabulary import Vocabulary
-from smallforge.models import registry
-from smallforge.models.encoder_decoder import T5_TYPES, EncoderDecoder
+from smallforge.models import library_configs, registry
+from smallforge.models.construction import Construction
+from smallforge.models.encoder_decoder import MODEL_TYPES, T5_TYPES, EncoderDecoder
+from smallforge.models.footprint import BYTES_PER_PARAMETER
+from smallforge.models.glue import advice_for, longest_that_runs
 from smallforge.models.language_model import LanguageModel, ModelConfig
 from smallforge.models.library_model import LibraryModel
-from smallforge.models.own_class import OwnModel, construct
+from smallforge.models.own_class import OwnModel, imported
 from smallforge.models.pretrained import from_description
 from smallforge.system.errors import InputError
 
@@ -52,7 +58,9 @@ class ModelSpec(ABC):
     keeps_tokenizer = False
     """Whether it works with no tokenizer but its own."""
     source_file: Path | None = None
-    """What a run keeps a copy of."""
+    """What a run keeps a copy of, with the files that it imports."""
+    vetted = True
+    """Whether it can be trained without a look at its causality."""
 
     @abstractmethod
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
@@ -73,6 +81,14 @@ class ModelSpec(ABC):
     def defaults(self, settings: Settings, fp16: bool) -> Flat:
         """What suits this model, before the task has its say. `fp16` is the machine's choice."""
         return {}
+
+    def most_positions(self, settings: Settings, vocabulary: Vocabulary) -> int | None:
+        """If its code or its options allow fewer than `training.seq_len`."""
+        return None
+
+    def described(self, model: LanguageModel) -> dict[str, Any] | None:
+        """What a run has to record of a model that it built, besides its settings."""
+        return None
 
     def spelled_out(self, settings: Settings, vocab_size: int) -> dict[str, Any]:
         """Every option, so that a run does not depend on later sizes and defaults."""
@@ -116,32 +132,60 @@ class BuiltIn(ModelSpec):
 
 
 class OwnClass(ModelSpec):
-    translates, runs_code = None, True
+    translates, runs_code, vetted = None, True, False
 
     def __init__(self, name: str) -> None:
         place = name.rpartition(":")[0]
         self.name, self.source_file = name, Path(place) if place.endswith(".py") else None
+        self._lengths: dict[str, int] = {}
 
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
-        translates = settings.data.source_lang is not None
-        given = {"vocab_size": vocabulary.size} | (
-            {"pad_id": vocabulary.pad_id} if translates else {}
-        )
-        module = self.module_for(settings.model.options | given)
-        if isinstance(module, LanguageModel):
-            return module
-        return OwnModel(module, vocabulary.size, settings.training.seq_len, translates=translates)
+        ours = {"vocab_size": vocabulary.size}
+        if translates := settings.data.source_lang is not None:
+            ours["pad_id"] = vocabulary.pad_id
+        seq_len = settings.training.seq_len
+        with imported(self.name) as target:
+            construction = Construction(target, settings.model.options, ours, seq_len)
+            model = _as_language_model(construction.build(), settings, vocabulary)
+        self._lengths = construction.lengths
+        if isinstance(model, OwnModel):
+            known = construction.call, vocabulary.size, seq_len
+            model.advice = cache(partial(advice_for, *known, translates=translates))
+        return model
 
-    def module_for(self, arguments: dict[str, Any]) -> nn.Module:
-        return construct(self.name, arguments)
+    def most_positions(self, settings: Settings, vocabulary: Vocabulary) -> int | None:
+        """By trial, since a name such as `block_size` may mean something else."""
+        seq_len = settings.training.seq_len
+        with torch.random.fork_rng([]):
+            if not isinstance(model := self.build(settings, vocabulary), OwnModel):
+                return None
+            model.advice = str
+            longest = longest_that_runs(model, seq_len)
+        return longest if 1 < longest < seq_len else None
+
+    def spelled_out(self, settings: Settings, vocab_size: int) -> dict[str, Any]:
+        """The lengths that it was last built for, which a later `--seq-len` must not change."""
+        return self._lengths
 
 
 class ReadyModule(OwnClass):
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module, self._lengths = module, {}
 
-    def module_for(self, arguments: dict[str, Any]) -> nn.Module:
-        return self.module
+    def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
+        return _as_language_model(self.module, settings, vocabulary)
+
+    def most_positions(self, settings: Settings, vocabulary: Vocabulary) -> None:
+        """A trial might leave its mark on the caller's own module."""
+
+
+def _as_language_model(
+    module: nn.Module, settings: Settings, vocabulary: Vocabulary
+) -> LanguageModel:
+    if isinstance(module, LanguageModel):
+        return module
+    translates = settings.data.source_lang is not None
+    return OwnModel(module, vocabulary.size, settings.training.seq_len, translates=translates)
 
 
 class Transformers(ModelSpec):
@@ -196,12 +240,70 @@ def library_spec(description: dict[str, Any], loaded: LibraryModel | None = None
     return kind(description, loaded)
 
 
+class FromConfig(ModelSpec):
+    """An architecture of `transformers` with fresh weights. A run records its whole configuration,
+    and is opened as any other model of that library."""
+
+    options, vetted = ("dropout",), False
+
+    def __init__(self, name: str) -> None:
+        self._stored = library_configs.read_description(name.removeprefix(LIBRARY))
+        self.translates = self._stored["model_type"] in MODEL_TYPES
+
+    def _config(self, settings: Settings, vocabulary: Vocabulary | None = None) -> Any:
+        options = {k: v for k, v in settings.model.options.items() if k != "train_embeddings"}
+        return library_configs.configure(self._stored, options, vocabulary)
+
+    def shape(self, settings: Settings, vocab_size: int = 1) -> None:
+        self._config(settings)  # refuses options that it lacks
+
+    def most_positions(self, settings: Settings, vocabulary: Vocabulary) -> int | None:
+        longest = getattr(self._config(settings), "max_position_embeddings", None) or 0
+        return longest if 0 < longest < settings.training.seq_len else None
+
+    def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
+        config, training = self._config(settings, vocabulary), settings.training
+        if not training.is_open("seq_len") and (most := self.most_positions(settings, vocabulary)):
+            raise InputError(
+                f"--seq-len {training.seq_len} is past the model's limit of {most}. "
+                "Lower it, or raise model.max_position_embeddings."
+            )
+        only_weights = settings.lora.enabled or torch.cuda.is_available()
+        library_configs.refuse_too_large(config, 4 if only_weights else BYTES_PER_PARAMETER)
+        try:
+            with torch.device("cpu"):  # it is run once as it is built
+                model = from_description(config.to_dict(), settings.model.options.get("dropout", 0))
+        except Exception as error:  # each architecture refuses in its own way
+            raise library_configs.unfit(config.model_type, error) from None
+        if isinstance(model, EncoderDecoder):
+            model.train_embeddings(settings.model.options.get("train_embeddings", True))
+        return model
+
+    def defaults(self, settings: Settings, fp16: bool) -> Flat:
+        """A run that is opened would otherwise freeze them, as it does a pretrained model's."""
+        trained = self.translates and not settings.lora.enabled
+        return {"model.train_embeddings": True} if trained else {}
+
+    def described(self, model: Any) -> dict[str, Any]:
+        return model.description
+
+
 def spec_of(
     name: str, module: nn.Module | None = None, description: dict[str, Any] | None = None
 ) -> ModelSpec:
     """`description` is what a run recorded of a `transformers` model."""
     if module is not None:
         return ReadyModule(module)
-    if name == TRANSFORMERS and description:
+    if names_code(name):
+        return OwnClass(name)
+    if description and name not in registry.ARCHITECTURES:
         return library_spec(description)
-    return OwnClass(name) if ":" in name else BuiltIn(name)
+    return FromConfig(name) if names_config(name) else BuiltIn(name)
+
+
+def names_config(name: str) -> bool:
+    """Whether it is to be looked up in `transformers`, once it is known to be no code."""
+    if name.lower() in registry.ARCHITECTURES:
+        return False
+    is_explicit = name.startswith(LIBRARY) or library_configs.is_place(name)
+    return is_explicit or library_configs.type_named(name) is not None

@@ -47,6 +47,10 @@ def gather_facts(request: Request, machine: Machine, code: CustomCode) -> tuple[
         draft = draft.add(why, {"data.max_bytes": corpus.max_bytes})
     facts = Facts(corpus, task_for(draft, corpus), spec, hardware, base)
     draft = defaults.choose_lengths(draft, facts)
+    if draft.training.is_open("seq_len") and (
+        most := spec.most_positions(draft, corpus.vocabulary)
+    ):
+        draft = draft.add("default", {"training.seq_len": most})
     refusals.refuse_mismatches(draft, facts)
     return draft, facts
 
@@ -69,7 +73,7 @@ class Planner:
         # A budget tries many shapes of a model that it may size. Any other is built once.
         once = cache(lambda: self._build(draft))
         build = self._build if facts.spec.sizes and not facts.base else lambda _: once()
-        if self.check and facts.spec.runs_code:
+        if self.check and not facts.spec.vetted:
             self.check(once().model, draft, vocabulary)
         closing = None
         if minutes := draft.training.max_minutes:

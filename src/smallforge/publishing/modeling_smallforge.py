@@ -13,6 +13,7 @@ from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast, Seq2SeqLMOutput
 
 from ..layers.cache import Cache, window_start
+from ..models.construction import Construction
 from ..models.gpt import GPT as Architecture
 from ..models.own_class import OwnModel
 
@@ -36,10 +37,13 @@ class SmallforgeConfig(PreTrainedConfig):
 def _build(config: SmallforgeConfig) -> Any:
     if config.arguments is None:
         return Architecture(Architecture.Config(**config.shape))
-    module = Architecture(**config.arguments)
+    size, window = config.vocab_size, config.max_position_embeddings
+    ours = {"vocab_size": size}
+    if config.is_encoder_decoder:
+        ours["pad_id"] = config.arguments["pad_id"]
+    module = Construction(Architecture, config.arguments, ours, window).build()
     if not config.plain_module:
         return module
-    size, window = config.vocab_size, config.max_position_embeddings
     return OwnModel(module, size, window, translates=config.is_encoder_decoder)
 
 

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from smallforge.config.layering import NO_SENDING
+from smallforge.config.model_names import names_code
 from smallforge.config.yaml_files import dump_yaml
 from smallforge.inference.chat import Chat
 from smallforge.inference.sampling import Sampling, complete
@@ -214,7 +215,7 @@ def _sample(loaded: Loaded) -> str:
 
 def _to_repeat(command: str, models: list[str]) -> dict[str, str]:
     texts = {"To repeat it": command}
-    if code := [name for name in models if ":" in name]:
+    if code := [name for name in models if names_code(name)]:
         warning = f"Repeating it runs the Python code in {', '.join(code)}. Read that first."
         return {"Take care": f"{warning} A run's own file also needs --trust-code."} | texts
     return texts

@@ -5,8 +5,10 @@ import importlib
 import importlib.util
 import re
 import tokenize
+from collections.abc import Callable
 from pathlib import Path
 
+from smallforge.models.own_files import OwnFiles, file_of
 from smallforge.system.errors import InputError
 
 WRAPPER = "modeling_smallforge"
@@ -36,17 +38,24 @@ def copy_own_class(place: str, kept: Path | None, folder: Path) -> str:
     `place` is the file or module that the run names, and `kept` the run's copy of a file.
     """
     if kept:
-        return _Copier(Path(place).parent, folder).copy(Path(place).stem, kept)
+        files = OwnFiles(kept)
+        files.roots.insert(1, Path(place).parent)  # an earlier run kept no copy of its neighbours
+        main = files.module if files.in_package else Path(place).stem
+        return _Copier(files.find, folder).copy(main, kept)
     top, file = place.partition(".")[0], Path(importlib.import_module(place).__file__ or "")
     root = file.parents[place.count(".") + (file.name == "__init__.py")]
-    # Beside an installed package lie other people's.
-    only = None if root == Path.cwd() else top
-    return _Copier(root, folder, only).copy(place, file)
+
+    def find(module: str) -> Path | None:
+        """Beside an installed package lie other people's."""
+        is_theirs = root == Path.cwd() or module.partition(".")[0] == top
+        return file_of(root, module) if is_theirs else None
+
+    return _Copier(find, folder).copy(place, file)
 
 
 class _Copier:
-    def __init__(self, root: Path, folder: Path, only: str | None = None) -> None:
-        self.root, self.folder, self.only = root, folder, only
+    def __init__(self, find: Callable[[str], Path | None], folder: Path) -> None:
+        self._find, self.folder = find, folder
         self.copied: dict[str, str] = {}
 
     def copy(self, module: str, file: Path) -> str:
@@ -98,11 +107,3 @@ class _Copier:
         name = self.copy(whole, found)
         # `transformers` does not follow `from . import`, so the file is named once more.
         return f"from .{name} import __name__ as {bound}; from . import {name} as {bound}"
-
-    def _find(self, module: str) -> Path | None:
-        if self.only and module.partition(".")[0] != self.only:
-            return None
-        path = self.root.joinpath(*module.split("."))
-        files = (path / "__init__.py", path.with_name(f"{path.name}.py"))
-        # A file system may ignore letter case, and an import does not.
-        return next((f for f in files if f.is_file() and f in f.parent.iterdir()), None)

@@ -123,7 +123,7 @@ def _of_built_in(spec: BuiltIn, run: Loaded, folder: Path) -> dict[str, Any]:
 def _of_own_class(spec: OwnClass, run: Loaded, folder: Path) -> dict[str, Any]:
     place, _, class_name = run.settings.model.name.rpartition(":")
     copy_wrapper(folder, copy_own_class(place, spec.source_file, folder), class_name)
-    arguments = run.settings.model.options | {"vocab_size": run.vocabulary.size}
+    arguments = run.settings.model.options
     if run.model.translates:
         arguments["pad_id"] = run.vocabulary.pad_id
     return {

@@ -21,7 +21,7 @@ from smallforge.system.files import PARTIAL, remove
 from smallforge.training.loop import Callback, Loop
 
 _WRITTEN = re.compile(
-    r"settings\.yaml|run\.json|model\.py"
+    r"settings\.yaml|run\.json|model\.py|code/.+\.py"
     r"|(target/)?(tokenizer(_config)?\.json|sentencepiece\.model)"
     r"|(best|final|base|epoch-\d+)/model\.safetensors|probes/(needle|recall|length)\.json"
     r"|checkpoints/step-\d+/(model|training|shard-\d+)\.safetensors"
@@ -62,6 +62,7 @@ def stage(folder: RunFolder) -> Path:
     """The run as it is now, with its newest checkpoint. Links keep files that training replaces."""
     staged = folder.path / f"{PARTIAL}{uuid.uuid4().hex}"
     files = [*folder.path.glob("*"), *folder.path.glob("*/*")]
+    files += folder.sources.glob("*/**/*.py")
     files += [file for newest in list_checkpoints(folder)[-1:] for file in newest.iterdir()]
     for file in files:
         name = file.relative_to(folder.path)

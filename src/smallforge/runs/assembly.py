@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from smallforge.config.model_names import names_code
 from smallforge.config.settings import Settings
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.lora import add_adapters, merged_weights
 from smallforge.models.pretrained import load_pretrained
+from smallforge.models.registry import architecture
 from smallforge.models.specs import ModelSpec, spec_of
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.custom_code import CustomCode, trusted_settings
@@ -33,6 +35,8 @@ def spec_of_run(
     folder: RunFolder, settings: Settings, record: RunRecord, code: CustomCode
 ) -> ModelSpec:
     name = trusted_settings(folder, settings, code).model.name
+    if not (record.transformers or names_code(name)):
+        architecture(name)  # a run that has begun never sends us to a config outside it
     return spec_of(name, code.module, record.transformers)
 
 

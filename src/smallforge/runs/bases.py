@@ -133,7 +133,7 @@ def load_base(
     ends = vocabulary_layers(model.core, vocabulary.size)
     by_token = [name for name in own if name.rpartition(".")[0] in ends]
     fresh = [name for name in own if reset and (name in by_token or ".ngrams." in name)]
-    if isinstance(model, LibraryModel):
+    if base.pretrained:
         for name in fresh:
             own[name].data = torch.nn.init.normal_(own[name].data.float(), std=0.02)
     else:

@@ -36,6 +36,8 @@ class RunFolder:
         self.final = self.path / "final" / WEIGHTS
         self.base = self.path / "base" / WEIGHTS
         self.code = self.path / "model.py"
+        self.sources = self.path / "code"
+        """In place of `code`, for a file that imports others."""
 
     @classmethod
     def fresh(cls, label: str) -> "RunFolder":

@@ -16,7 +16,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 OWN_CLASS = (
     "If another script trained it, its layers are not those of any built-in model, even one of the "
     "same name. Load it into the class that saved it: --model FILE.py:Class, with --tokenizer and "
-    "each argument of the class but vocab_size as --set model.KEY=VALUE."
+    "each setting of its shape as --set model.KEY=VALUE."
 )
 _KEYS = ("model_state_dict", "model_state", "state_dict", "model")
 _REMEDY = "Save the model's state_dict alone, or as safetensors."

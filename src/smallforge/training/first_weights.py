@@ -38,12 +38,13 @@ def build_first(
     with sharding_blocks(settings, machine):
         model = spec.build(settings, vocabulary)
     origin = load_base(model, base, settings, vocabulary) if base else Origin()
+    if description := spec.described(model):
+        origin = origin.model_copy(update={"transformers": description})
     if not settings.lora.enabled:
         return Built(model.to(machine.device), origin)
     if not base:
-        origin = Origin(
-            fresh=[f"{n}.weight" for n in vocabulary_layers(model.core, vocabulary.size)]
-        )
+        fresh = [f"{n}.weight" for n in vocabulary_layers(model.core, vocabulary.size)]
+        origin = origin.model_copy(update={"fresh": fresh})
     if not origin.base_checksum:
         keep_base(weights_of(model.core))
     held = held_precision(settings, machine)
