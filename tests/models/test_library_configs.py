@@ -15,6 +15,7 @@ from smallforge.experiments.subject import open_subject
 
 SMALL = TINY | {"size": None, "max_steps": 4}
 IDS = torch.arange(12)[None]
+MAMBA2 = {"num_heads": 2, "head_dim": 32, "n_groups": 1, "state_size": 4, "chunk_size": 8}
 QWEN = {
     "model_type": "qwen3",
     "hidden_size": 16,
@@ -57,6 +58,7 @@ def test_a_config_is_taken_with_our_vocabulary_and_the_users_changes(config, nam
     [
         ("GPT-NeoX", "GPTNeoXForCausalLM"),
         ("transformers:gpt2", "GPT2LMHeadModel"),
+        ("electra", "ElectraForCausalLM"),  # whose head is narrower than its layers
         ("transformers:LlamaForCausalLM", "LlamaForCausalLM"),
     ],
 )
@@ -137,13 +139,13 @@ def test_what_cannot_be_built_is_explained(config, text, name, options, message)
 @pytest.mark.parametrize("how", ["lora", "qlora"])
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("mamba", {"time_step_rank": 32}), ("falcon", {"num_attention_heads": 2})],
+    [("mamba", {"time_step_rank": 32}), ("mamba2", MAMBA2), ("falcon", {"num_attention_heads": 2})],
 )
 def test_every_adapter_learns_on_mamba_and_falcon_and_merges(text, name, options, how):
     base = smallforge.train(text, model=name, set=shape(**options), **SMALL).run_dir
     run = smallforge.finetune(base, text, max_steps=3, lr=0.02, batch_size=2, **{how: True}).run_dir
     learnt = [weight for key, weight in final_weights(run).items() if "lora_B" in key]
-    assert len(learnt) == {"mamba": 2, "falcon": 4}[name]
+    assert len(learnt) == {"mamba": 2, "mamba2": 1, "falcon": 4}[name]
     assert all(weight.any() for weight in learnt)
     apart, merged = (smallforge.load(run, merge=merge).model(IDS).logits for merge in (False, True))
     assert_close(merged, apart, atol=1e-3, rtol=0)

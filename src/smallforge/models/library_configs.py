@@ -10,8 +10,7 @@ import torch
 from smallforge.data.tokenizer_specs import full_hub_name
 from smallforge.data.vocabulary import Vocabulary
 from smallforge.models.encoder_decoder import MODEL_TYPES, refuse_other_type
-from smallforge.models.hub_kernels import forbid_hub_kernels
-from smallforge.models.library_model import without_code
+from smallforge.models.library_model import config_of, without_code
 from smallforge.system import downloads
 from smallforge.system.console import megabytes
 from smallforge.system.errors import InputError, UnfitModel, first_line, suggestion
@@ -121,21 +120,17 @@ def configure(stored: Description, options: Description, vocabulary: Vocabulary 
 
 
 def _config(description: Description) -> Any:
-    from transformers import AutoConfig
-
     layers = (v for key, v in description.items() if re.fullmatch(r"(n|num)_\w*layers?", key))
     if any(isinstance(count, int) and count > _MOST_LAYERS for count in layers):
         raise UnfitModel(f"A model may have at most {_MOST_LAYERS:,} layers.")
     try:
-        config = AutoConfig.for_model(**description)
+        return config_of(description)
     except Exception as error:  # each architecture refuses in its own way
         raise unfit(description["model_type"], error) from None
-    forbid_hub_kernels(config)
-    return config
 
 
 def unfit(kind: str, error: Exception) -> UnfitModel:
-    cause = first_line(error.__cause__ or error)
+    cause = first_line(error.__cause__ or error) or type(error).__name__
     return UnfitModel(f"{kind} cannot be built with these settings: {cause}")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.library_attention import guard_attention
 
@@ -19,6 +20,22 @@ def without_code(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config.items()
         if not str(key).startswith("_") and key != "auto_map" and "implementation" not in str(key)
     }
+
+
+def config_of(description: dict[str, Any]) -> Any:
+    """The library writes infinity, as in Mamba-2's limits, in a way that only its files undo."""
+    from transformers import AutoConfig
+
+    def decoded(value: Any) -> Any:
+        if isinstance(value, dict) and set(value) == {"__float__"}:
+            return float(value["__float__"])
+        if isinstance(value, dict):
+            return {key: decoded(each) for key, each in value.items()}
+        return list(map(decoded, value)) if isinstance(value, list) else value
+
+    config = AutoConfig.for_model(**decoded(without_code(description)))
+    forbid_hub_kernels(config)
+    return config
 
 
 class LibraryModel(LanguageModel):

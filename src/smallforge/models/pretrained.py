@@ -10,7 +10,7 @@ from smallforge.layers.cache import Cache, advance
 from smallforge.models.encoder_decoder import EncoderDecoder, refuse_other_type
 from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.language_model import Features
-from smallforge.models.library_model import CACHE_NAMES, LibraryModel, without_code
+from smallforge.models.library_model import CACHE_NAMES, LibraryModel, config_of
 from smallforge.system.errors import InputError, first_line
 
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -54,10 +54,7 @@ def load_pretrained(
 
 def from_description(description: dict[str, Any], dropout: float) -> LibraryModel:
     """The architecture that `LibraryModel.description` recorded, with random weights."""
-    from transformers import AutoConfig
-
-    config = AutoConfig.for_model(**without_code(description))
-    forbid_hub_kernels(config)
+    config = config_of(description)
     auto = _auto_class("The run's base", config)
     module = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
     if config.is_encoder_decoder:
@@ -103,7 +100,10 @@ class Pretrained(LibraryModel):
         body = self.module.base_model
         if head is None or body is self.module:
             return False
-        apart, whole = head(body(input_ids=ids)[0]), self.module(input_ids=ids).logits
+        states = body(input_ids=ids, use_cache=False)[0]
+        if states.shape[-1] != head.weight.shape[-1]:  # a further layer lies between them
+            return False
+        apart, whole = head(states), self.module(input_ids=ids, use_cache=False).logits
         softened = getattr(self.module.config, "final_logit_softcapping", None)
         return (
             not softened and apart.shape == whole.shape and torch.allclose(apart, whole, atol=1e-6)
