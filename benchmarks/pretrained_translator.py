@@ -1,15 +1,15 @@
 """What five minutes of fine-tuning buy t5-small, and our speed against Seq2SeqTrainer's.
 
     python benchmarks/pretrained_translator.py gain MULTI30K_FOLDER [--minutes 5] [--split test2016]
-    python benchmarks/pretrained_translator.py speed MULTI30K_FOLDER [--steps 12]
+    python benchmarks/pretrained_translator.py speed MULTI30K_FOLDER [--steps 62]
 
 `gain` trains on the first 2,000 pairs with default settings, and passes on any other flags. The run
 and its base are then decoded alike. Choose settings with `--split val`.
 
-`speed` times one pass over the same pairs in as many steps, without the first step, loading or
+`speed` times one pass over the same pairs in as many steps, without loading, evaluating or
 saving. Both trainers get the same rate, clipping and dropout, and leave the embeddings frozen.
-Seq2SeqTrainer groups by length and has a fused AdamW. The ratio is to the fastest of its
-precisions and attention kernels. It needs `accelerate`.
+Seq2SeqTrainer groups by length and has a fused AdamW. Two steps with each of its precisions and
+attention kernels choose the fastest, unless `--setup` names one. It needs `accelerate`.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 
 from harness import python, say, smallforge
 
-BASE, PAIRS, BATCH, RATE = "google-t5/t5-small", 2000, 32, 1e-3
+BASE, PAIRS, BATCH, RATE = "google-t5/t5-small", 2000, 32, 5e-4
 LANGUAGES = ["--source-lang", "en", "--target-lang", "de"]
 
 
@@ -82,6 +82,8 @@ def with_trainer(args: argparse.Namespace, scratch: Path, setup: list[str]) -> N
         def on_step_end(self, *_: object, **__: object) -> None:
             marks.append(_mark())
 
+        on_train_begin = on_step_end
+
     settings = library.Seq2SeqTrainingArguments(
         scratch,
         use_cpu=True,
@@ -111,9 +113,12 @@ def with_smallforge(args: argparse.Namespace, scratch: Path, setup: list[str]) -
     marks = []
 
     class Timer(Callback):
+        def on_start(self, loop) -> None:
+            marks.append(_mark())
+
         def on_step(self, loop) -> None:
             marks.append(_mark())
-            if len(marks) == args.steps:
+            if len(marks) > args.steps:
                 _timing(marks)
                 raise SystemExit
 
@@ -133,15 +138,18 @@ def speed(args: argparse.Namespace, scratch: Path, _: list[str]) -> None:
     first_pairs(args.folder / "val", 2, scratch / "val")
     fastest = "bf16" if has_native_bf16() else "fp32"
     setups = dict.fromkeys([*itertools.product([fastest], ["eager", "sdpa"]), ("fp32", "sdpa")])
-    shared = [data, "--steps", args.steps, "--dropout", args.dropout]
-    ours = python(__file__, "with_smallforge", *shared, fastest)
-    say(trainer="smallforge", precision=fastest, peak_mb=ours.peak_mb, **ours.result)
-    found = []
-    for setup in list(setups)[: args.setups]:
-        theirs = python(__file__, "with_trainer", *shared, *setup)
-        say(trainer="Seq2SeqTrainer", setup=setup, peak_mb=theirs.peak_mb, **theirs.result)
-        found.append(theirs.result["step_seconds"])
-    say(dropout=args.dropout, speedup=min(found) / ours.result["step_seconds"])
+
+    def timed(part: str, pairs: Path, *setup: str) -> float:
+        run = python(
+            __file__, part, pairs, *setup, "--steps", args.steps, "--dropout", args.dropout
+        )
+        say(part=part, pairs=pairs.name, setup=setup, peak_mb=run.peak_mb, **run.result)
+        return run.result["step_seconds"]
+
+    trial = first_pairs(args.folder / "train", 2 * BATCH, scratch / "trial")
+    best = args.setup or min(setups, key=lambda setup: timed("with_trainer", trial, *setup))
+    ratio = timed("with_trainer", data, *best) / timed("with_smallforge", data, fastest)
+    say(steps=args.steps, dropout=args.dropout, speedup=ratio)
 
 
 def main() -> None:
@@ -154,9 +162,9 @@ def main() -> None:
     parser.add_argument("--lines", type=int, help="Score only this many first pairs.")
     parser.add_argument("--beam", type=int, default=1)
     parser.add_argument("--output-dir", type=Path, help="Where `gain` keeps its run.")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=PAIRS // BATCH)
     parser.add_argument("--dropout", type=float, default=0.1)
-    parser.add_argument("--setups", type=int, help="Try only this many of Seq2SeqTrainer's.")
+    parser.add_argument("--setup", nargs=2, help="Seq2SeqTrainer's precision and attention.")
     args, rest = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as scratch:
         parts[args.part](args, Path(scratch), rest)

@@ -1,6 +1,7 @@
 """An encoder-decoder of the `transformers` library, behind the interface of our own translator."""
 
 import inspect
+import logging
 from typing import Any
 
 import torch
@@ -25,6 +26,17 @@ def refuse_other_type(name: str, model_type: str) -> None:
             f"{name} is a {model_type} model. Of encoder-decoders, smallforge takes T5, mT5, "
             "Marian, M2M100, NLLB and mBART."
         )
+
+
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """The library ties every T5's head whatever the configuration says, finds that of mT5 or
+    Flan-T5 to be its own, and then asks for a setting that the configuration already has."""
+    return "specifies to tie shared.weight to lm_head.weight, but both are present" not in str(
+        record.msg
+    )
+
+
+logging.getLogger("transformers.modeling_utils").addFilter(_is_no_false_alarm)
 
 
 class Reading(Cache):

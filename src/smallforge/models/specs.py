@@ -229,7 +229,7 @@ class PretrainedTranslator(Transformers):
             values["training.batch_tokens"] = 768
         if self.description.get("model_type") in T5_TYPES:
             # Its weights are about ten times the size of other models', and overflow float16.
-            values |= {} if settings.lora.enabled else {"optimizer.lr": 1e-3}
+            values |= {} if settings.lora.enabled else {"optimizer.lr": 5e-4}
             values["training.label_smoothing"] = 0.0  # as it was trained, unlike the others
             values |= {"training.precision": "fp32"} if fp16 else {}
         return values
