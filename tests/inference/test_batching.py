@@ -88,17 +88,6 @@ def test_a_library_model_goes_on_from_its_own_cache(name):
     assert cache.foreign is not None
 
 
-def test_training_reads_a_shared_beginning_once_with_the_same_gradient():
-    model, read, gradients = build("hub-gpt2").train(), [], []
-    ids = torch.cat([torch.arange(20).expand(6, -1), torch.randint(23, (6, 9))], dim=1)
-    model.core.transformer.wte.register_forward_pre_hook(lambda _, x: read.append(x[0].numel()))
-    for forward in (model, model.core):
-        loss = forward(ids).logits.square().mean()
-        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
-    assert read == [20, 6 * 9, 6 * 29]
-    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
 def test_a_shared_beginning_is_read_once_and_nothing_is_padded():
     model, read = random_model("gpt"), []
     model.embedding.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))

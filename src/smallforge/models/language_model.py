@@ -120,8 +120,8 @@ class LanguageModel(nn.Module):
     translates: bool = False
     recurrent: bool = False
     """Whether the cache has a constant size, so that training can carry it along a text."""
-    shares_beginnings: bool = False
-    """Whether it reads only once, through a cache of its own, what all rows begin with."""
+    may_pack: bool = False
+    """Whether it may read a batch as one row, whose length then differs from step to step."""
     uniform: bool = False
     """Whether it is a stack of blocks that all take part in every step."""
 
@@ -130,6 +130,10 @@ class LanguageModel(nn.Module):
     ) -> Features:
         """Read `ids` (batch, time). `scored` marks the positions that have a target."""
         raise NotImplementedError
+
+    def packs(self, ids: Tensor) -> bool:
+        """Whether padding in `ids`, and beginnings that rows share, cost it next to nothing."""
+        return False
 
     def read(self, source: Tensor) -> Cache:
         """For a translator: the cache from which `features` decodes a translation."""

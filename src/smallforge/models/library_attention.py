@@ -1,4 +1,4 @@
-"""Keeps the attention of `transformers` models off the routes that are slow or wrong on a GPU."""
+"""Keeps the attention of `transformers` models off the routes that are slow or wrong."""
 
 from typing import Any
 
@@ -28,6 +28,8 @@ def _attend(
 ) -> Any:
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    if packing := options.get("packing"):
+        return packing.attend(query, key, value, options.get("scaling")), None
     causal = options.get("is_causal")
     causal = getattr(module, "is_causal", True) if causal is None else causal
     if attention_mask is None and causal and query.shape[2] > 1 and needs_mask(query, key):

@@ -61,6 +61,8 @@ def add_adapters(
     import_bitsandbytes()
     from peft import LoraConfig, inject_adapter_in_model
 
+    from smallforge.models.lean_adapter import LeanAdapter
+
     ends = vocabulary_layers(core, vocab_size)
     fresh = [weight for name, weight in core.named_parameters() if name in in_full]
     hidden = [
@@ -94,6 +96,9 @@ def add_adapters(
     # peft reads `config` as a `transformers` configuration, which that of a built-in model is not.
     own_config = None if library else vars(core).pop("config", None)
     inject_adapter_in_model(config, core)
+    for layer in map(core.get_submodule, targets):
+        if isinstance(layer.base_layer, _HalfLinear):
+            layer.__class__ = LeanAdapter
     if own_config is not None:
         core.config = own_config
     frozen = {id(m.weight) for m in core.modules() if hasattr(m, "was_transposed")}

@@ -11,11 +11,10 @@ from smallforge.models.encoder_decoder import EncoderDecoder, refuse_other_type
 from smallforge.models.hub_kernels import forbid_hub_kernels
 from smallforge.models.language_model import Features
 from smallforge.models.library_model import CACHE_NAMES, LibraryModel, config_of
+from smallforge.models.packing import Packing, longest_packed
 from smallforge.system.errors import InputError, first_line
 
 _ATTENTION = {"full_attention", "sliding_attention"}
-_LEAST_SAVED = 64
-"""Tokens, below which a second pass through the layers costs more than it saves."""
 
 
 def load_pretrained(
@@ -83,8 +82,7 @@ class Pretrained(LibraryModel):
         self.caches = bool(self._cache_name)
         kinds = set(getattr(module.config, "layer_types", None) or ["full_attention"])
         self._stateful = getattr(module, "_is_stateful", False) or not kinds <= _ATTENTION
-        plain = kinds == {"full_attention"} and not self._stateful
-        self.shares_beginnings = self.caches and plain and not dropout
+        self.may_pack = not dropout
         self.identity = nn.Identity()
         self._apart = self._head_is_last()
         for layer in module.modules():
@@ -128,8 +126,10 @@ class Pretrained(LibraryModel):
     def features(
         self, ids: Tensor, cache: Cache | None = None, scored: Tensor | None = None
     ) -> Features:
-        if cache is None and (shared := self._shared_beginning(ids)):
-            return self._read_in_two(ids, shared)
+        if cache is None and self.packs(ids):
+            packing = Packing.of(ids, scored)
+            body = self.module.base_model if self._apart else self.module
+            return Features(packing.unpacked(body(**packing.inputs(ids), use_cache=False)[0]))
         if cache is not None and cache.foreign is not None and self._stateful and ids.shape[1] > 1:
             # The library's recurrent layers may go on from their state by one token only.
             states = [self.features(column, cache).states for column in ids.split(1, dim=1)]
@@ -145,20 +145,7 @@ class Pretrained(LibraryModel):
             cache.foreign = getattr(output, self._cache_name)
         return Features((output[0] if self._apart else output.logits)[:, -new:])
 
-    def _shared_beginning(self, ids: Tensor) -> int:
-        """How many first positions are alike in all rows, if it pays to read them once.
-
-        A GPU would have to stop for the answer, and gains little on rows so few and short.
-        """
-        if not (self.shares_beginnings and ids.is_cpu):
-            return 0
-        shared = int((ids[:, :-1] == ids[:1, :-1]).all(dim=0).cumprod(dim=0).sum())
-        return shared if shared * (len(ids) - 1) >= max(_LEAST_SAVED, ids.numel() / 10) else 0
-
-    def _read_in_two(self, ids: Tensor, shared: int) -> Features:
-        """The gradient reaches the beginning through the cache, summed over the rows."""
-        cache: Any = Cache()
-        first = self.features(ids[:1, :shared], cache).states
-        cache.foreign.reorder_cache(ids.new_zeros(len(ids)))
-        rest = self.features(ids[:, shared:], cache).states
-        return Features(torch.cat([first.expand(len(ids), -1, -1), rest], dim=1))
+    def packs(self, ids: Tensor) -> bool:
+        # A GPU would have to stop for the layout, and gains little on rows so few and short.
+        fits = ids.shape[1] <= longest_packed(self.module.config)
+        return self.may_pack and fits and ids.is_cpu and len(ids) > 1

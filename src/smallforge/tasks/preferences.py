@@ -153,12 +153,16 @@ def _key(pair: Batch) -> int:
 @torch.no_grad()
 def _likelihoods(model: LanguageModel, pair: Batch, vocab_size: int) -> list[float]:
     """The log-probability of each of the two answers."""
-    device, totals = next(model.parameters()).device, []
-    for row, end in enumerate(_ends(pair.targets)):
-        alone = Batch.of(*(part[row : row + 1, :end].numpy() for part in pair[:2]))
-        chunks = log_probabilities(model, read_batch(model, alone.to(device)), vocab_size)
-        totals.append(sum(log_p.gather(1, right[:, None]).sum() for log_p, right in chunks))
-    return list(map(float, totals))
+    device, totals, ends = next(model.parameters()).device, [0.0, 0.0], _ends(pair.targets)
+    for rows in [[0, 1]] if model.packs(pair.inputs.to(device)) else [[0], [1]]:
+        end = max(ends[row] for row in rows)
+        batch = Batch.of(*(part[rows, :end].numpy() for part in pair[:2]))
+        chunks = log_probabilities(model, read_batch(model, batch.to(device)), vocab_size)
+        each = torch.cat([log_p.gather(1, right[:, None]) for log_p, right in chunks])
+        counts = (batch.targets != IGNORE).sum(dim=1).tolist()
+        for row, own in zip(rows, each.split(counts), strict=True):
+            totals[row] = float(own.sum())
+    return totals
 
 
 class Reference:
@@ -247,7 +251,7 @@ class PreferenceLoss(NextTokenLoss):
         """Each answer's log-probability, and the model's own loss. Rows go in groups by length."""
         ends, found = _ends(batch.targets.cpu()), {}
         aux_loss: Tensor | float = 0.0
-        for rows in _of_like_length(ends):
+        for rows in _read_together(self.model, batch.inputs, ends):
             inputs, targets = (
                 part[rows, : ends[rows[0]]] for part in (batch.inputs, batch.targets)
             )
@@ -271,11 +275,13 @@ class PreferenceLoss(NextTokenLoss):
         return nats
 
 
-def _of_like_length(lengths: list[int]) -> list[list[int]]:
+def _read_together(model: LanguageModel, inputs: Tensor, lengths: list[int]) -> list[list[int]]:
+    """Groups of rows, the longest first, that waste little on padding."""
+    most_padding = 1 if model.packs(inputs) else _MOST_PADDING
     groups: list[list[int]] = []
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         sizes = [lengths[each] for each in (*(groups[-1] if groups else ()), row)]
-        if groups and sum(sizes) >= (1 - _MOST_PADDING) * sizes[0] * len(sizes):
+        if groups and sum(sizes) >= (1 - most_padding) * sizes[0] * len(sizes):
             groups[-1].append(row)
         else:
             groups.append([row])

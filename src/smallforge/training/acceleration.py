@@ -20,8 +20,8 @@ def accelerate(loop: Loop) -> None:
     """The modules keep their names and weights, so a checkpoint never shows any of this."""
     training, machine, model = loop.settings.training, loop.machine, loop.model
     blocks = _blocks(model.core)
-    if training.activation_checkpointing or training.compile:
-        model.shares_beginnings = False  # a block would write to its cache twice, or compile twice
+    if training.compile:
+        model.may_pack = False
     if training.activation_checkpointing:
         for block in blocks:
             block.forward = _recomputed(block, block.forward)
