@@ -1,8 +1,10 @@
 """Translation quality for a time budget, and what bucketing and batched search buy.
 
-    python benchmarks/translation.py MULTI30K_FOLDER --minutes 20 --output-dir RUN
+    python benchmarks/translation.py MULTI30K_FOLDER --minutes 20 --output-dir RUN --races
+    python benchmarks/translation.py PAIRS_FILE --target-lang ms --minutes 10 --output-dir RUN
 
-A RUN that exists is measured as it is.
+A file of pairs is scored on those that its run held out. A RUN that exists is measured as it is.
+A folder needs the extra `benchmarks`.
 """
 
 import argparse
@@ -101,34 +103,55 @@ def race_batching(run) -> None:
     say(**speeds, batching_speedup=speeds["bucketed"] / speeds["padded"])
 
 
+def as_published(lines: list[str], language: str) -> list[str]:
+    """As Multi30k's tokenised files were made: lower-cased, normalised, split by Moses's rules."""
+    from sacremoses import MosesPunctNormalizer, MosesTokenizer
+
+    normaliser, tokenizer = MosesPunctNormalizer(language), MosesTokenizer(language)
+    return [
+        tokenizer.tokenize(normaliser.normalize(line.lower()), return_str=True) for line in lines
+    ]
+
+
+def score(run, prefix: Path, language: str) -> list[str]:
+    files = (Path(f"{prefix}.{each}") for each in ("en", language))
+    lines, references = (file.read_text(encoding="utf-8").splitlines() for file in files)
+    found = run.translate(lines, beam=5)
+    split, wanted = (as_published(each, language) for each in (found, references))
+    say(
+        split=prefix.name,
+        bleu=sacrebleu.corpus_bleu(found, [references]).score,
+        as_published=sacrebleu.corpus_bleu(split, [wanted], tokenize="none", force=True).score,
+        chrf=sacrebleu.corpus_chrf(found, [references]).score,
+    )
+    return lines
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--target-lang", default="de")
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--output-dir", type=Path, required=True)
+    parser.add_argument("--races", action="store_true")
     args = parser.parse_args()
     if not args.output_dir.exists():
-        flags = ["--dataset", args.folder / "train", "--val-dataset", args.folder / "val"]
-        flags += ["--source-lang", "en", "--target-lang", "de", "--max-minutes", args.minutes]
-        trained = smallforge(
-            "train", "--model", "translator", *flags, "--output-dir", args.output_dir
-        )
+        flags = ["--dataset", args.data]
+        if args.data.is_dir():
+            flags = ["--dataset", args.data / "train", "--val-dataset", args.data / "val"]
+        flags += ["--source-lang", "en", "--target-lang", args.target_lang]
+        flags += ["--max-minutes", args.minutes, "--output-dir", args.output_dir]
+        trained = smallforge("train", "--model", "translator", *flags)
         say(seconds=trained.seconds, **trained.result)
+    if not args.data.is_dir():
+        say(**smallforge("eval", args.output_dir).result)
+        return
     run = library.load(args.output_dir)
     for split in ("val", "test2016"):
-        files = (args.folder / f"{split}.{language}" for language in ("en", "de"))
-        lines, references = (file.read_text(encoding="utf-8").splitlines() for file in files)
-        found = run.translate(lines, beam=5)
-        cased = sacrebleu.corpus_bleu(found, [references]).score
-        lower = sacrebleu.corpus_bleu(found, [references], lowercase=True).score
-        say(
-            split=split,
-            bleu=cased,
-            lower_cased=lower,
-            chrf=sacrebleu.corpus_chrf(found, [references]).score,
-        )
-    race_search(run, lines[:256])
-    race_batching(run)
+        lines = score(run, args.data / split, args.target_lang)
+    if args.races:
+        race_search(run, lines[:256])
+        race_batching(run)
 
 
 if __name__ == "__main__":

@@ -64,9 +64,11 @@ def test_a_chat_model_stops_by_itself_and_forgets_its_oldest_turns():
 
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
-def test_a_wide_beam_finds_what_exhaustive_search_does(penalty):
+@pytest.mark.parametrize("aligns", [False, True])
+def test_a_wide_beam_finds_what_exhaustive_search_does(penalty, aligns):
     vocabulary = Vocabulary(Tokenizer.of_characters("abc"))
-    start, end, model = 4, 5, random_model("translator", 7, spread=0.3, decoder_layers=2)
+    options = {"decoder_layers": 2, "aligns": aligns, "length_ratio": 1.5}
+    start, end, model = 4, 5, random_model("translator", 7, spread=0.3, **options)
     model.config.pad_id = vocabulary.pad_id
     sources = [[0, 1, 2, end], [2, end], [1, 1, 0, 2, 2, end]]
     endings = [[*words, end] for n in range(3) for words in itertools.product(range(3), repeat=n)]

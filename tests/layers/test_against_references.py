@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from smallforge.layers import attention, cross_entropy
-from smallforge.layers.attention import causal_attention, product_attention
+from smallforge.layers.attention import causal_attention, product_attention, sentence_attention
 from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
 from smallforge.layers.dropout import Dropout
 from smallforge.layers.fading_attention import fading_attention, written_out_attention
@@ -193,3 +193,13 @@ def test_the_squared_relu_and_its_gradient_equal_torchs():
     ours, theirs = squared_relu(x), F.relu(x) ** 2
     assert_close(ours, theirs)
     assert_close(*(torch.autograd.grad(y, x, x + 3) for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_a_sentence_matches_the_fused_kernel(causal):
+    q, k, v = inputs = [torch.randn(2, 3, 7, 4, requires_grad=True) for _ in range(3)]
+    bias = None if causal else torch.randn(2, 1, 7, 7).index_fill(3, torch.tensor(6), -torch.inf)
+    ours = sentence_attention(q, k, v, bias)
+    theirs = F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal)
+    found = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in (ours, theirs)]
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

@@ -80,11 +80,22 @@ def test_lumias_branches_are_scaled_to_the_stream():
     assert_close((residual(x, 99 * torch.randn(5, 64)) - x).norm(dim=1), 0.2 * x.norm(dim=1))
 
 
-def test_a_translator_ignores_the_padding_of_its_source():
-    model = random_model("translator")
+@pytest.mark.parametrize("aligns", [False, True])
+def test_a_translator_ignores_the_padding_of_its_source(aligns):
+    model = random_model("translator", aligns=aligns)
     padded = model(F.pad(IDS[:, :5], (0, 4)), IDS).logits
     assert_close(padded, model(IDS[:, :5], IDS).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(padded, model(IDS[:, 1:6], IDS).logits, atol=1e-2)
+
+
+@pytest.mark.parametrize(("ratio", "expected"), [(1.0, [0, 1, 2, 3]), (2.0, [0, 2, 4, 6])])
+def test_an_untrained_translator_leans_to_the_source_word_on_its_diagonal(ratio, expected):
+    model = random_model("translator", spread=0, aligns=True, length_ratio=ratio, width=256)
+    model.lexicon.query.weight.data.zero_()
+    model.embedding.tokens.weight.data = torch.eye(23, 256)
+    source = torch.arange(10, 18)[None]
+    logits = model(source, torch.ones(1, 4, dtype=torch.int64)).logits[0]
+    assert logits[:, source[0]].argmax(dim=1).tolist() == expected
 
 
 def test_an_own_class_trains_with_its_extras_and_opens_only_when_trusted(text, tmp_path):

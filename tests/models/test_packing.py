@@ -66,6 +66,8 @@ def test_in_bfloat16_the_lean_adapter_learns_what_pefts_does():
     for each in (model, plain):
         with torch.autocast("cpu", torch.bfloat16):
             each(ids).logits.float().square().mean().backward()
-        gradients.append(torch.cat([w.grad.flatten() for w in each.parameters() if w.requires_grad]))
+        gradients.append(
+            torch.cat([w.grad.flatten() for w in each.parameters() if w.requires_grad])
+        )
     assert len(lean) == 14
     assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()

@@ -6,6 +6,7 @@ from torch import Tensor
 
 # Before torch 2.13 `is_causal` shows a query some later keys on MPS (pytorch/pytorch#195910).
 LEAKING_DEVICES = ("mps",) if torch.__version__ < "2.13" else ()
+_LONGEST_SENTENCE = 256
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -71,6 +72,16 @@ def product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, block: int 
         scores = some @ k[:, :, :end].mT + their_bias[..., :end]
         outputs.append(scores.softmax(dim=-1) @ v[:, :, :end])
     return torch.cat(outputs, dim=2)
+
+
+def sentence_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """With `bias` added to the scores, or else causal. On rows as short as sentences, plain
+    products train about twice as fast as a CPU's fused kernel."""
+    if not (v.is_cpu and v.requires_grad and k.shape[2] <= _LONGEST_SENTENCE):
+        return causal_attention(q, k, v) if bias is None else attention(q, k, v, bias)
+    if bias is None:
+        return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
+    return ((q * q.shape[-1] ** -0.5) @ k.mT + bias.to(v.dtype)).softmax(dim=-1) @ v
 
 
 def attention(

@@ -65,6 +65,7 @@ class Task(ABC):
     """A shape of rows that is its own. Data of that shape has its `name` as its kind."""
     unit: ClassVar[str] = "tokens"
     """What its examples count as targets, and its loss is a mean over."""
+    closing_tokens: ClassVar[int] = 0
 
     def claims(self, settings: Settings, corpus: Corpus) -> bool:
         """Whether this is the task that the user means."""
@@ -98,6 +99,10 @@ class Task(ABC):
         """What an evaluation adds to the log."""
         scores = loss_scores(val, val.settings.evaluation.max_tokens)
         return {k if k in ("C", "H", "R") else f"val_{k}": v for k, v in scores.items()}
+
+    def closing_scores(self, val: Validation) -> Row:
+        """What only the last evaluation adds, by generating about `closing_tokens`."""
+        return {}
 
     def measure(
         self, val: Validation, batches: list[Keys], folder: RunFolder | None, *, by_row: bool

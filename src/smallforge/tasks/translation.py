@@ -20,6 +20,7 @@ class Translation(Task):
     name, pipeline_tag = "pairs", "translation"
     length: ClassVar[Flat] = {"training.epochs": 10.0}
     safe_passes, metrics = 20, ("bleu", "chrf")
+    closing_tokens = 4000
 
     def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
         stored = corpus.side(side)
@@ -27,9 +28,9 @@ class Translation(Task):
         return refuse_empty(rows, stored.name, side)
 
     def model_defaults(self, corpus: Corpus, spec: ModelSpec, from_base: bool) -> Flat:
-        wanted = {"dropout": 0.1} | (
-            {"shared_vocabulary": False} if corpus.vocabulary.target else {}
-        )
+        wanted: Flat = {"dropout": 0.1, "length_ratio": _length_ratio(corpus)}
+        wanted |= {} if from_base else {"aligns": True}
+        wanted |= {"shared_vocabulary": False} if corpus.vocabulary.target else {}
         values = under("model", **{k: v for k, v in wanted.items() if k in spec.options})
         reached = [s for s, n in _SIZES.items() if corpus.train_tokens >= n and s in spec.sizes]
         return values | ({"model.size": reached[-1]} if reached and not from_base else {})
@@ -47,3 +48,21 @@ class Translation(Task):
         from smallforge.evaluation.translation import validation_scores
 
         return super().scores(val) | validation_scores(*val)
+
+    def closing_scores(self, val: Validation) -> Row:
+        """A loss does not say whether a translator is of any use."""
+        if (chosen := val.settings.evaluation).metric != "loss":
+            return {}
+        from smallforge.evaluation.translation import validation_scores
+
+        tokens = min(chosen.max_tokens or self.closing_tokens, self.closing_tokens)
+        few = {"evaluation": chosen.model_copy(update={"max_tokens": tokens})}
+        return dict(validation_scores(*val._replace(settings=val.settings.model_copy(update=few))))
+
+
+def _length_ratio(corpus: Corpus) -> float:
+    if corpus.train.rows is None:
+        return 1.0
+    totals, sources, _ = corpus.train.rows.sum(axis=0)
+    targets = totals - sources - len(corpus.train.rows)
+    return float(f"{max(sources, 1) / max(targets, 1):.2g}")

@@ -92,6 +92,8 @@ class Evaluation(Callback):
             seen = val._replace(examples=loop.feed.examples)
             loop.row["train_loss"] = loss_scores(seen, tokens)["loss"]
         self._keep_best(loop)
+        if loop.done and math.isfinite(loop.row["val_loss"]):
+            loop.row |= loop.task.closing_scores(val)
 
     def _keep_best(self, loop: Loop) -> None:
         state, metric = loop.state, loop.settings.evaluation.metric
