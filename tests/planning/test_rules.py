@@ -163,6 +163,17 @@ def test_many_passes_raise_the_weight_decay(passes, steps_per_pass, decay):
     assert chosen.optimizer.weight_decay == decay
 
 
+@pytest.mark.parametrize("kind", ["text", "conversations"])
+@pytest.mark.parametrize(
+    ("options", "rate", "decay"),
+    [({}, 0.015, 1.0), ({"set": {"optimizer.weight_decay": 0.1}}, 0.00047, 0.1)],
+)
+def test_the_rate_falls_with_the_passes_only_if_the_decay_cannot_rise(kind, options, rate, decay):
+    request = resolve({"max_minutes": 5, **options})
+    chosen = defaults.choose_for_passes(request, facts_of(request, kind=kind), 64, 64, 100)
+    assert (chosen.optimizer.lr, chosen.optimizer.weight_decay) == (rate, decay)
+
+
 @pytest.mark.parametrize(
     ("computer", "minutes", "tokens", "options", "expected"),
     [

@@ -18,6 +18,8 @@ _FEWEST_TOKENS_TO_COUNT = 2000
 _MOST_COUNT_ROWS = 2**21
 _RECALL = 2048
 _SAMPLED_TOKENS = 512
+_DECODING_COST = 8
+"""Of generating a token, as a multiple of scoring one."""
 
 
 class Spent(NamedTuple):
@@ -42,7 +44,8 @@ class Budget:
             affordable = max(int(allowed / speed.scoring_seconds(1)), 256)
             draft = draft.add("budget", {"evaluation.max_tokens": affordable})
         scored = min(val_tokens, draft.evaluation.max_tokens or val_tokens)
-        closing = speed.closing_seconds(scored)
+        written = min(self.facts.task.closing_tokens, scored)
+        closing = speed.closing_seconds(scored + _DECODING_COST * written)
         steps = round(self._steps(draft, speed, 0.94 * (seconds - closing)))
         each = speed.evaluation_seconds(scored) + speed.save_seconds
         evaluations = min(int(0.06 * seconds / each), 10)

@@ -27,6 +27,8 @@ def inherit(draft: Request, base: Base) -> Request:
         draft = draft.without("model.size").replace({"model.name": TRANSFORMERS}, "base")
     elif earlier and not model.size and (model.is_open("name") or model.name == earlier.model.name):
         draft = draft.add("base", under("model", **earlier.model.model_dump()))
+    elif "lexicon.gain" in base.weights and model.name == "translator":
+        draft = draft.add("base", {"model.aligns": True})
     if earlier and (data := earlier.data).source_lang:
         languages = under("data", source_lang=data.source_lang, target_lang=data.target_lang)
         if draft.data.is_open("target_lang") and data.both_directions:
@@ -125,6 +127,20 @@ def choose_optimizer(
     if draft.model.options.get("ngram_order", 0) > 1 and draft.optimizer.ngram_restart:
         draft = draft.add(draft.source("model.ngram_order"), {"training.order": "cyclic"})
     return draft
+
+
+def choose_for_passes(
+    draft: Request, facts: Facts, width: int, passes: float, steps_per_pass: int
+) -> Request:
+    """The optimiser. The many passes that a time budget may buy are met with weight decay, or with
+    a lower rate where the decay is not ours to choose."""
+    spec, budgeted = facts.spec, draft.training.max_minutes and not facts.base
+    crowding = passes / facts.task.safe_passes if budgeted else 0.0
+    untouched = all(map(draft.optimizer.is_open, ("weight_decay", "lr", "name")))
+    if not (crowding and untouched and spec.tuned and not draft.lora.enabled):
+        return choose_optimizer(draft, spec, width, from_base=bool(facts.base), crowding=crowding)
+    draft = choose_optimizer(draft, spec, width, crowding=min(crowding, 1))
+    return choose_decay(draft, passes, steps_per_pass)
 
 
 def choose_decay(draft: Request, passes: float, steps_per_pass: int) -> Request:

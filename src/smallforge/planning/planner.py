@@ -95,21 +95,11 @@ class Planner:
         width, examples = width_of(built.model), facts.examples(draft)
         per_pass = examples.steps_per_epoch(draft.training, facts.micro_batches(draft))
         passes = steps / per_pass
-        crowding = passes / facts.task.safe_passes if minutes and not facts.base else 0.0
         draft = finetuning.choose_adapter_rate(draft, facts, width, steps)
         draft = finetuning.choose_rate(
             draft, facts, width, passes, lambda: self._loss(built.model, examples)
         )
-        # Many passes over text are met with weight decay, and otherwise with a lower rate.
-        untouched = all(map(draft.optimizer.is_open, ("weight_decay", "lr", "name")))
-        untouched &= not draft.lora.enabled
-        if decays := crowding and untouched and facts.corpus.kind == "text" and facts.spec.tuned:
-            crowding = min(crowding, 1)
-        draft = defaults.choose_optimizer(
-            draft, facts.spec, width, from_base=bool(facts.base), crowding=crowding
-        )
-        if decays:
-            draft = defaults.choose_decay(draft, passes, per_pass)
+        draft = defaults.choose_for_passes(draft, facts, width, passes, per_pass)
         draft = defaults.choose_evaluation(draft, count_parameters(built.model.core)[0])
         if self.fewest_evaluations:
             draft = draft.add(
