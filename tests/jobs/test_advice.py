@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from helpers import TINY, prose
+from helpers import PAIRS, TINY, instructions, prose
 
 import smallforge
 
@@ -34,3 +34,19 @@ def test_the_summary_gives_the_table_apart_and_the_size_on_disk(cli, text):
     assert result["disk_bytes"] == sum(
         f.stat().st_size for f in Path("run").rglob("*") if f.is_file()
     )
+
+
+def test_a_translator_is_called_useless_only_while_it_is(cli, sentence_pairs, translator):
+    early = smallforge.train(sentence_pairs, max_steps=1, **PAIRS)
+    assert early.val_chrf < 30
+    assert all(word in early.advice[0] for word in ("no use", "finetune", "back-translate"))
+    trained = cli("resume", translator, json=True).json
+    assert trained["val_chrf"] > 90
+    assert "no use" not in " ".join(trained["advice"])
+
+
+def test_a_chat_model_from_a_few_rows_is_pointed_to_a_base_and_its_tuning_is_not():
+    fresh = smallforge.train(instructions(), size="tiny", max_steps=2)
+    assert "pretrained base would serve far better" in fresh.advice[-1]
+    tuned = smallforge.finetune(fresh.run_dir, instructions(seed=1), max_steps=2)
+    assert "pretrained" not in " ".join(tuned.advice)

@@ -2,6 +2,8 @@
 
 from statistics import fmean
 
+from smallforge.config.settings import Settings
+from smallforge.data.languages import script_of
 from smallforge.runs.log import Row
 
 _WORSE = 0.005
@@ -12,24 +14,61 @@ _LEVEL = 0.003
 """The least share by which the second half of a run has to lower the held-out loss."""
 _LITTLE_DATA = 1_000_000
 """Tokens."""
+_USEFUL_CHRF = 30
+"""A rule of thumb. Unrelated text in the right language already scores 15 to 20."""
+_DENSE_SCRIPTS = ("Hans", "Hant", "Hani", "Jpan", "Kore", "Hang")
+"""A character is a syllable or a word in these, so matching runs of them are rarer."""
+_LITTLE_NEEDS_A_BASE = "With so little data, a pretrained base would serve better: see finetune."
+_CHAT_NEEDS_A_BASE = (
+    "These rows are too few to teach a language, so a pretrained base would serve far better: "
+    "give the same rows to finetune, with HuggingFaceTB/SmolLM2-135M-Instruct for one."
+)
 
 
-def advise(rows: list[Row], resume_command: str, *, from_base: bool) -> list[str]:
+def advise(rows: list[Row], resume_command: str, settings: Settings, task: str) -> list[str]:
     scored = [row for row in rows if row.get("val_loss") is not None]
     if not scored:
         return []
+    last, from_base = scored[-1], bool(settings.base.path)
+    advice, lacks_data = _from_curves(rows, scored, resume_command)
+    if warning := _against_useless_translations(last, settings):
+        return [warning, advice]
+    if from_base or last["tokens"] / last["epoch"] >= _LITTLE_DATA:
+        return [advice]
+    if task == "conversations":  # however the curves look
+        return [advice, _CHAT_NEEDS_A_BASE]
+    return [advice, _LITTLE_NEEDS_A_BASE] if lacks_data else [advice]
+
+
+def _against_useless_translations(last: Row, settings: Settings) -> str | None:
+    chrf, data = last.get("val_chrf"), settings.data
+    if chrf is None or not data.target_lang:
+        return None
+    least = _USEFUL_CHRF / (2 if script_of(data.target_lang) in _DENSE_SCRIPTS else 1)
+    if chrf >= least:
+        return None
+    other = "a base that knows both languages" if settings.base.path else "a pretrained translator"
+    return (
+        f"This translator is of no use yet: its validation chrF is {chrf:.1f}, and below "
+        f"{least:.0f} little of the meaning comes through. The remedies are to finetune {other}, "
+        "to add pairs, or to back-translate text in the target language and add that."
+    )
+
+
+def _from_curves(rows: list[Row], scored: list[Row], resume_command: str) -> tuple[str, bool]:
+    """The advice, and whether it is data that the run lacks."""
     last, best = scored[-1], min(scored, key=lambda row: row["val_loss"])
     if not scored[0]["step"] and (warning := _against_the_base(scored, last)):
-        return [warning]
+        return warning, False
     passes, halfway = last["epoch"], [row for row in scored if 0 < 2 * row["step"] <= last["step"]]
     only_data = "More data would help, and more minutes would not."
     if passes > 1 and last["val_loss"] > best["val_loss"] + _WORSE:
         advice = f"The validation loss was lowest at step {best['step']:,}, and rose. {only_data}"
     elif last["val_loss"] > best["val_loss"] + _WORSE:
-        return [
+        return (
             f"The validation loss was lowest at step {best['step']:,}, and rose before any data "
             "was seen twice. Try a lower --lr, and check that the validation data is like the rest."
-        ]
+        ), False
     elif passes > 2 and _gap(rows, last) > _MEMORISING:
         advice = (
             f"After {passes:,.0f} passes the model has begun to learn its data by heart. "
@@ -38,12 +77,14 @@ def advise(rows: list[Row], resume_command: str, *, from_base: bool) -> list[str
     elif halfway and last["val_loss"] > (1 - _LEVEL) * halfway[-1]["val_loss"]:
         advice = f"The validation loss has levelled off. {only_data}"
         if passes <= 1:
-            return ["The validation loss has levelled off. Try a larger model, or another --lr."]
+            return (
+                "The validation loss has levelled off. Try a larger model, or another --lr.",
+                False,
+            )
     else:
-        return [f"More minutes would help: {resume_command} --max-minutes N, or a longer new run."]
-    if from_base or last["tokens"] / passes >= _LITTLE_DATA:
-        return [advice]
-    return [advice, "With so little data, a pretrained base would serve better: see finetune."]
+        longer = f"{resume_command} --max-minutes N, or a longer new run"
+        return f"More minutes would help: {longer}.", False
+    return advice, True
 
 
 def _against_the_base(scored: list[Row], last: Row) -> str | None:

@@ -39,6 +39,8 @@ class Result:
     """For pairs of answers, at the last evaluation."""
     longer_answer_accuracy: float | None = None
     """That of always choosing the longer one."""
+    val_chrf: float | None = None
+    """Of a translator's last weights, decoding a sample of the validation pairs greedily."""
     validation: ScoredText | None = None
     """Which text `val_loss` is of, and whether of only a part."""
 
@@ -71,9 +73,10 @@ def summarise(folder: RunFolder) -> Result:
         if record.table_parameters is None
         else record.table_parameters,
         disk_bytes=folder.size(),
-        advice=advise(rows, folder.resume_command, from_base=bool(settings.base.path)),
+        advice=advise(rows, folder.resume_command, settings, record.kind),
         preference_accuracy=last.get("val_preference_accuracy"),
         longer_answer_accuracy=last.get("val_longer_answer_accuracy"),
+        val_chrf=last.get("val_chrf"),
         validation=record.validation,
         initial_val_loss=None if rows[0]["step"] else rows[0].get("val_loss"),
     )
