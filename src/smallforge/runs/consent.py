@@ -11,6 +11,8 @@ import os
 import secrets
 from contextlib import suppress
 
+from filelock import FileLock
+
 from smallforge.config.layering import NO_SENDING
 from smallforge.config.request import Flat
 from smallforge.config.settings import Settings
@@ -30,9 +32,10 @@ def _sending(settings: Settings) -> Flat:
 def _account_secret() -> str:
     file = cache_root() / "consent.key"
     file.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError), open(file, "x", opener=_for_the_owner) as new:
-        new.write(secrets.token_hex())
-    return file.read_text()
+    with FileLock(file.with_suffix(".lock")):  # or another process could read it half written
+        with suppress(FileExistsError), open(file, "x", opener=_for_the_owner) as new:
+            new.write(secrets.token_hex())
+        return file.read_text()
 
 
 def _for_the_owner(path: str, flags: int) -> int:
