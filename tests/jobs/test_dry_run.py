@@ -61,3 +61,10 @@ def test_a_damaged_record_gets_a_message(cli, text, damage):
         outcome = cli(command, "run")
         assert outcome.status == 2
         assert f"run.json is damaged: {next(iter(damage))}" in outcome.err
+
+
+@pytest.mark.parametrize(("epochs", "share"), [(5, 0.0), (15, 0.05), (40, 0.1)])
+def test_a_translators_word_dropout_follows_its_passes(cli, sentence_pairs, epochs, share):
+    options = PAIRS | {"dataset": sentence_pairs, "max_minutes": 600, "epochs": epochs}
+    plan = cli("train", dry_run=True, json=True, **options).json["plan"]
+    assert plan["model.word_dropout"] == {"value": share, "source": "budget"}

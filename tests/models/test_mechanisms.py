@@ -98,6 +98,14 @@ def test_an_untrained_translator_leans_to_the_source_word_on_its_diagonal(ratio,
     assert logits[:, source[0]].argmax(dim=1).tolist() == expected
 
 
+def test_word_dropout_blanks_whole_tokens_and_only_in_training():
+    model, source = random_model("translator", aligns=True, word_dropout=0.25), torch.ones(40, 50)
+    assert model.read(source.long()).source["words"].ne(0).all()
+    blank = model.train().read(source.long()).source["words"] == 0
+    assert torch.equal(blank.any(dim=2), blank.all(dim=2))
+    assert blank.float().mean() == pytest.approx(0.25, abs=0.03)
+
+
 def test_an_own_class_trains_with_its_extras_and_opens_only_when_trusted(text, tmp_path):
     file = tmp_path / "mine.py"
     file.write_text((ROOT / "examples/own_model.py").read_text())

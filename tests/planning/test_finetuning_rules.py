@@ -29,3 +29,15 @@ def test_a_budget_sets_the_precision_rank_and_rate(computer, options, width, ste
     draft = finetuning.choose_adapter_rate(draft, facts, width, steps)
     rate = draft.values_from().get("optimizer.lr")
     assert (draft.training.precision, draft.lora.rank, rate) == expected
+
+
+@pytest.mark.parametrize(
+    ("steps", "given", "rows"),
+    [(40, None, 4), (400, None, 8), (1500, None, 16), (10**6, None, 32), (40, 8, 8)],
+)
+def test_the_batch_follows_the_steps_that_a_budget_buys(steps, given, rows):
+    draft = resolve({"max_minutes": 10, "batch_size": given}).add(
+        "data", {"training.batch_size": 8}
+    )
+    facts = Facts(None, None, Transformers({}), Hardware())
+    assert finetuning.choose_batch(draft, facts, steps).training.batch_size == rows

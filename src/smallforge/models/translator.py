@@ -34,11 +34,13 @@ class TranslatorConfig(ModelConfig):
     feed_forward: int = 0  # 0 is four times the width
     aligns: bool = False  # attention that starts near the diagonal, and the `Lexicon`
     length_ratio: float = 1.0  # source tokens to a target token, which is the diagonal's slope
+    word_dropout: float = 0.0  # the share of tokens, on both sides, that training reads as blanks
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.feed_forward = self.feed_forward or 4 * self.width
         require(self.decoder_layers > 0, "decoder_layers must be above 0")
+        require(0 <= self.word_dropout < 1, "word_dropout must be at least 0 and below 1")
         require(0 < self.length_ratio < 1000, "length_ratio must be above 0 and below 1000")
 
 
@@ -156,9 +158,15 @@ class Translator(Decoder):
         frequencies = rotary_frequencies(self.config.head_size, ids.device, base=1000.0)
         return rotation(frequencies, start, ids.shape[1])
 
+    def _thinned(self, words: Tensor) -> Tensor:
+        if self.training and (share := self.config.word_dropout):
+            words = words * (torch.rand_like(words[..., :1]) >= share)
+        out: Tensor = self.dropout(words)
+        return out
+
     def read(self, source: Tensor) -> Cache:
         cache, rope = Cache(), self._rope(source, 0)
-        x = self.dropout((self.source_embedding or self.embedding)(source))
+        x = self._thinned((self.source_embedding or self.embedding)(source))
         padding = (source == self.config.pad_id)[:, None, None, :]
         bias = x.new_zeros(padding.shape).masked_fill(padding, -torch.inf)
         cache.source |= {"padding": bias} | ({"words": x} if self.lexicon else {})
@@ -177,7 +185,7 @@ class Translator(Decoder):
             distances = self._off_diagonal(ids, start, padding)
             steps = torch.linspace(0, 1, self.config.heads, device=ids.device)[:, None, None]
             bias = padding - _STEEPEST * (_FLATTEST / _STEEPEST) ** steps * distances
-        x = self.dropout(self.embedding(ids, cache.states["embedding"]))
+        x = self._thinned(self.embedding(ids, cache.states["embedding"]))
         for index, block in enumerate(self.decoder):
             x = block(x, rope, cache.source, index, cache.states[str(index)], bias)
         if not self.lexicon:

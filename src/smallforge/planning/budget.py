@@ -8,6 +8,7 @@ from smallforge.config.request import Request, under
 from smallforge.layers.counts import TOKEN_BITS
 from smallforge.planning.defaults import expected_steps
 from smallforge.planning.facts import Facts, Speed
+from smallforge.planning.finetuning import choose_batch
 from smallforge.planning.scaling import WIDTHS, Shape, is_fed, shape_of
 from smallforge.system.errors import UnfitModel
 from smallforge.system.machine import is_out_of_memory
@@ -18,6 +19,7 @@ _FEWEST_TOKENS_TO_COUNT = 2000
 _MOST_COUNT_ROWS = 2**21
 _RECALL = 2048
 _SAMPLED_TOKENS = 512
+_OTHER_LIMITS = ("training.max_steps", "training.max_tokens", "training.epochs")
 _DECODING_COST = 8
 """Of generating a token, as a multiple of scoring one."""
 
@@ -36,6 +38,10 @@ class Budget:
 
     def spend(self, request: Request) -> Spent:
         draft, speed = self._choose_shape(request)
+        if not any(map(draft.flat().get, _OTHER_LIMITS)):
+            steps_now = self._steps(draft, speed, self.seconds_left())
+            if (resized := choose_batch(draft, self.facts, steps_now)) is not draft:
+                draft, speed = resized, self.measure(resized)
         seconds, train = self.seconds_left(), self.facts.examples(draft)
         speed = replace(speed, fitted_tokens=sum(len(row) for row in set_aside(train)))
         val_tokens = self.facts.examples(draft, "val").tokens
@@ -55,7 +61,10 @@ class Budget:
             "output.save_every": steps // (saves + 1) + 1 + steps // 50,
             "output.log_every": max(steps // 200, 10),
         }
-        return Spent(draft.add("budget", periods), steps, closing)
+        passes = steps / train.steps_per_epoch(draft.training, self.facts.micro_batches(draft))
+        wanted = {} if self.facts.base else self.facts.task.options_for(passes)
+        options = {key: value for key, value in wanted.items() if key in self.facts.spec.options}
+        return Spent(draft.add("budget", periods | under("model", **options)), steps, closing)
 
     @property
     def _data_tokens(self) -> int:

@@ -140,11 +140,11 @@ def choose_for_passes(
     if not (crowding and untouched and spec.tuned and not draft.lora.enabled):
         return choose_optimizer(draft, spec, width, from_base=bool(facts.base), crowding=crowding)
     draft = choose_optimizer(draft, spec, width, crowding=min(crowding, 1))
-    return choose_decay(draft, passes, steps_per_pass)
+    return choose_decay(draft, passes, steps_per_pass, facts.task.decay_share)
 
 
-def choose_decay(draft: Request, passes: float, steps_per_pass: int) -> Request:
-    decay = rounded(decay_a_step(passes, steps_per_pass) / draft.optimizer.lr)
+def choose_decay(draft: Request, passes: float, steps_per_pass: int, share: float = 1) -> Request:
+    decay = rounded(share * decay_a_step(passes, steps_per_pass) / draft.optimizer.lr)
     raised = decay > draft.optimizer.weight_decay
     return draft.add("budget", {"optimizer.weight_decay": decay}) if raised else draft
 

@@ -1,5 +1,6 @@
 """The rules for a run that goes on from a base."""
 
+import math
 from collections.abc import Callable
 
 from smallforge.config.request import Request
@@ -23,6 +24,16 @@ def prepare_budget(draft: Request, facts: Facts) -> Request:
     if facts.hardware.device == "cpu" and facts.hardware.native_bf16:
         draft = draft.add("budget", {"training.precision": "bf16"})
     return draft.add("budget", {"lora.rank": _BUDGET_RANK}) if draft.lora.enabled else draft
+
+
+def choose_batch(draft: Request, facts: Facts, steps: float) -> Request:
+    """`steps` are what a time budget buys at the task's own batch. The best batch grows with about
+    the root of the rows that a run sees."""
+    if not facts.spec.pretrained or draft.source("training.batch_size") != "data":
+        return draft
+    doublings = min(max(round(math.log2(steps / _SHORT_RUN) / 2), -1), 2)
+    rows = max(int(draft.training.batch_size * 2**doublings), 1)
+    return draft.replace({"training.batch_size": rows}, "budget") if doublings else draft
 
 
 def choose_adapter_rate(draft: Request, facts: Facts, width: int, steps: int) -> Request:

@@ -1,7 +1,7 @@
 """How a model's shape, batch and regularisation follow from the tokens that it can be given.
 
-The forms follow published scaling laws. The decay is fitted to `benchmarks/sweep.py`, which can
-try the other constants too.
+The forms follow published scaling laws. The decay, and the tokens that small shapes need, are
+fitted to `benchmarks/sweep.py`.
 """
 
 import math
@@ -10,6 +10,9 @@ from typing import NamedTuple
 WIDTHS = (64, 96, 128, 160, 192, 256, 384, 512, 768, 1024, 1536)
 TOKENS_PER_PARAMETER = 12
 """A shape is worth training if it gets this many fresh tokens, or their worth in repeated ones."""
+_SMALL = 1_100_000
+"""Below this many parameters it needs fewer in proportion: much of a step is then spent outside
+the blocks, so a wider model is hardly slower."""
 _USEFUL_REPEATS = 15
 """Repeating a text adds at most this many times its length (Muennighoff et al., 2023)."""
 _MOST_ACCELERATOR_TOKENS = 32_768
@@ -52,4 +55,5 @@ def decay_a_step(passes: float, steps_per_pass: int) -> float:
 
 
 def is_fed(shape: Shape, tokens: float, data_tokens: int) -> bool:
-    return worth(tokens, data_tokens) >= TOKENS_PER_PARAMETER * shape.parameters
+    each = TOKENS_PER_PARAMETER * min(shape.parameters / _SMALL, 1)
+    return worth(tokens, data_tokens) >= each * shape.parameters

@@ -58,6 +58,8 @@ class Task(ABC):
     """Whether its rows are windows, whose length and number are ours to choose."""
     safe_passes: ClassVar[float] = 4
     """Past this many passes over the data, more time tends to mean more memorising."""
+    decay_share: ClassVar[float] = 1
+    """How much it needs of the weight decay that meets many passes over text."""
     pipeline_tag: ClassVar[str] = "text-generation"
     metrics: ClassVar[tuple[str, ...]] = ()
     """What `evaluation.metric` may name, besides the loss."""
@@ -80,6 +82,10 @@ class Task(ABC):
         return {}
 
     def defaults(self, settings: Settings, from_base: bool) -> Flat:
+        return {}
+
+    def options_for(self, passes: float) -> Flat:
+        """Options for a model from scratch, once a time budget knows how many passes it buys."""
         return {}
 
     def seq_len(self, context: int | None, longest: int | None, fixed: bool) -> int | None:

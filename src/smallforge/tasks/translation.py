@@ -20,7 +20,7 @@ class Translation(Task):
     name, pipeline_tag = "pairs", "translation"
     length: ClassVar[Flat] = {"training.epochs": 10.0}
     safe_passes, metrics = 20, ("bleu", "chrf")
-    closing_tokens = 4000
+    decay_share, closing_tokens = 0.5, 4000
 
     def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
         stored = corpus.side(side)
@@ -41,6 +41,9 @@ class Translation(Task):
         )
         each_epoch = under("evaluation", each_epoch=True, every=0)
         return by_tokens | each_epoch | {"training.label_smoothing": 0.1}
+
+    def options_for(self, passes: float) -> Flat:
+        return {"word_dropout": round(0.1 * min(max(2 * passes / self.safe_passes - 1, 0), 1), 2)}
 
     def scores(self, val: Validation) -> Row:
         if val.settings.evaluation.metric == "loss":
