@@ -20,7 +20,7 @@ def test_where_a_mask_is_needed_a_base_gets_one_with_a_key_for_each_head(monkeyp
     torch.manual_seed(0)
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
     config = LlamaConfig(vocab_size=20, hidden_size=16, intermediate_size=16, **heads)
-    model, ids = Pretrained(LlamaForCausalLM(config), 0.0), torch.arange(12).view(2, 6)
+    model, ids = Pretrained(LlamaForCausalLM(config), 0.0), torch.arange(12)[None]
     with Watching() as plain:
         expected = model(ids).logits
     monkeypatch.setattr("smallforge.layers.attention.LEAKING_DEVICES", ("cpu",))

@@ -69,8 +69,9 @@ def validation_scores(
     pairs = [val.example(key) for key in keys[machine.rank :: machine.ranks]]
     given = start_length(vocabulary.tokenizer)
     sources, starts = [p[0].tolist() for p in pairs], [p[1][:given].tolist() for p in pairs]
+    search = Search(beam=1, batch_size=chosen.batch_size or Search.batch_size)
     with evaluating(model, machine), machine.autocast():
-        found = translate_ids(model, vocabulary, sources, Search(beam=1), val.seq_len, starts)
+        found = translate_ids(model, vocabulary, sources, search, val.seq_len, starts)
     texts = [each.text for each in found]
     shares = machine.gather((texts, [vocabulary.output.decode(p[1]) for p in pairs]))
     translations, references = (

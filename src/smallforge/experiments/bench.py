@@ -62,6 +62,7 @@ def _break_ties(_: nn.Module, __: Any, output: Tensor) -> Tensor:
 class Bench:
     def __init__(self, model: LanguageModel, vocab_size: int, *, training: bool) -> None:
         self.model, self.vocab_size, self.training = model, vocab_size, training
+        model.may_pack = False  # hooks on its modules take a tensor's second axis for time
         self.generator = torch.Generator().manual_seed(0)
         self.dtype, self.large = torch.float32, is_large(model)
         self._private, self._accepted = private_generators(model), dict[int, bool]()

@@ -132,6 +132,10 @@ class Block(nn.Module):
         return out
 
 
+def _ruling_out(padding: Tensor, like: Tensor) -> Tensor:
+    return like.new_zeros(padding.shape).masked_fill(padding, -torch.inf)[:, None, None, :]
+
+
 class Translator(Decoder):
     Config, sizes = TranslatorConfig, SIZES
     config: TranslatorConfig
@@ -165,14 +169,22 @@ class Translator(Decoder):
         return out
 
     def read(self, source: Tensor) -> Cache:
-        cache, rope = Cache(), self._rope(source, 0)
-        x = self._thinned((self.source_embedding or self.embedding)(source))
-        padding = (source == self.config.pad_id)[:, None, None, :]
-        bias = x.new_zeros(padding.shape).masked_fill(padding, -torch.inf)
-        cache.source |= {"padding": bias} | ({"words": x} if self.lexicon else {})
+        padding = source == self.config.pad_id
+        return self.attending(self.encode(source, padding), padding)
+
+    def encode(self, source: Tensor, padding: Tensor) -> Tensor:
+        """The encoder's states, and beside them the words that a lexicon needs."""
+        x = words = self._thinned((self.source_embedding or self.embedding)(source))
+        rope, bias = self._rope(source, 0), _ruling_out(padding, x)
         for index, block in enumerate(self.blocks):
-            x = block(x, rope, cache.source, index, None, bias)
-        cache.source["states"] = self.encoder_norm(x)
+            x = block(x, rope, {}, index, None, bias)
+        states: Tensor = self.encoder_norm(x)
+        return torch.cat([states, words], dim=-1) if self.lexicon else states
+
+    def attending(self, encoded: Tensor, padding: Tensor) -> Cache:
+        cache, parts = Cache(), encoded.split(self.config.width, dim=-1)
+        cache.source = dict(zip(("states", "words"), parts, strict=False))
+        cache.source["padding"] = _ruling_out(padding, encoded)
         return cache
 
     def features(

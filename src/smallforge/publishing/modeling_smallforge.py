@@ -194,8 +194,10 @@ class _Encoder(torch.nn.Module):
 
     def forward(self, input_ids: Tensor, **_: Any) -> BaseModelOutput:
         """A plain module has no encoder to call apart, so its states are the ids."""
-        source = self.inner.read(input_ids).source
-        return BaseModelOutput(last_hidden_state=source.get("states", input_ids[..., None]))
+        states: Any = input_ids[..., None]
+        if hasattr(self.inner, "attending"):
+            states = self.inner.encode(input_ids, input_ids == self.inner.config.pad_id)
+        return BaseModelOutput(last_hidden_state=states)
 
 
 class SmallforgeForSeq2SeqLM(_Base):
@@ -224,9 +226,8 @@ class SmallforgeForSeq2SeqLM(_Base):
         elif not (states := encoder_outputs[0]).is_floating_point():
             read = self.inner.read(states[..., 0])
         else:
-            read = Cache()
             real = states.new_ones(states.shape[:2]) if attention_mask is None else attention_mask
-            read.source = {"states": states, "real": real.bool()[:, None, None, :]}
+            read = self.inner.attending(states, ~real.bool())
         logits = self.inner.head(self.inner.features(decoder_input_ids, read).states)
         logits = logits[..., : self.config.vocab_size]
         loss: Any = None if labels is None else F.cross_entropy(logits.float().mT, labels)
