@@ -83,7 +83,12 @@ def leak_at(bench: Bench, length: int, *, quick: bool = False) -> Leak | None:
 
 def _gap(bench: Bench, ids: Tensor, other: Tensor, before: Tensor) -> float:
     part = np.s_[:, : before.shape[1]]
-    return bench.gap(bench.of(ids, part), bench.of(other, part), before)
+    try:
+        return bench.gap(bench.of(ids, part), bench.of(other, part), before)
+    except Exception:
+        if bench.accepts(other.shape[1]):
+            raise
+        return 0  # a model may take only some lengths
 
 
 def _variations(bench: Bench, ids: Tensor, cut: int) -> Iterator[tuple[str, Tensor]]:
@@ -92,8 +97,7 @@ def _variations(bench: Bench, ids: Tensor, cut: int) -> Iterator[tuple[str, Tens
     yield "replaced", torch.cat([ids[:, :cut], different], dim=1)
     if ids.shape[1] == bench.length:  # one token over and over overloads whatever it is routed to
         yield "replaced", torch.cat([ids[:, :cut], different[:1, :1].expand_as(later)], dim=1)
-    if bench.accepts(cut):
-        yield "removed", ids[:, :cut]
+    yield "removed", ids[:, :cut]
 
 
 def _happens_again(bench: Bench, length: int, cut: int, change: str) -> bool:

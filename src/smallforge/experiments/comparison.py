@@ -11,7 +11,7 @@ from smallforge.config.paths import absolute
 from smallforge.config.request import Request, under
 from smallforge.experiments import cautions, rate_search, statistics
 from smallforge.experiments.bigram import bigram_loss
-from smallforge.experiments.checks import causality
+from smallforge.experiments.causality import find_leak
 from smallforge.experiments.contest import REPORTED, Contest, Rules
 from smallforge.experiments.entrants import Entrant, Lineup, match_sizes, parse_lineup
 from smallforge.planning import defaults, refusals
@@ -201,9 +201,11 @@ def _screen(entrant: Entrant, facts: Facts) -> dict[str, Any]:
         "layers": shape and shape.layers,
         "width": shape and shape.width,
     }
-    if (finding := causality(entrant.subject(vocabulary))).status == "fail":
-        log.warning("%s is unsound, and is not trained. %s", entrant.label, finding.detail)
-        return result | {"verdict": "unsound", "detail": finding.detail}
+    subject = entrant.subject(vocabulary)
+    leak, _ = find_leak(subject, subject.seq_len if entrant.spec.vetted else subject.reach)
+    if leak:
+        log.warning("%s is unsound, and is not trained. %s", entrant.label, leak)
+        return result | {"verdict": "unsound", "detail": str(leak)}
     return result
 
 
