@@ -13,6 +13,7 @@ OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040).
 
 @pytest.fixture(autouse=True)
 def _nothing_remembered():
+    machine._warn_once.cache_clear()
     yield
     machine.cuda_problem.cache_clear()
     machine._warn_once.cache_clear()
@@ -49,6 +50,24 @@ def test_a_torch_without_cuda_beside_a_driver_is_named(monkeypatch, capsys):
     machine.cuda_problem.cache_clear()
     assert pick_device("auto").type == "cpu"
     assert "has no CUDA" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("features", "precision", "warnings"),
+    [
+        ({"avx512_bf16": False, "amx_bf16": False}, "bf16", 1),
+        ({"avx512_bf16": False, "amx_bf16": False}, "fp32", 0),
+        ({"avx512_bf16": True, "amx_bf16": False}, "bf16", 0),
+        ({"avx512_bf16": True, "avx512_fp16": False, "amx_fp16": False}, "fp16", 1),
+        ({}, "bf16", 0),
+    ],
+)
+def test_a_precision_that_the_cpu_imitates_gets_a_warning(
+    features, precision, warnings, monkeypatch, capsys
+):
+    monkeypatch.setattr(machine, "_cpu", lambda: features)
+    Machine.pick("cpu", precision).set_precision(precision)
+    assert capsys.readouterr().err.count(f"no {precision} arithmetic") == warnings
 
 
 def test_torchrun_needs_a_gpu_for_each_process(monkeypatch):

@@ -54,6 +54,11 @@ class Machine:
         elif precision == "cuda-fp16":
             precision = "fp16" if self.device.type == "cuda" else "fp32"
         self.dtype = _DTYPES.get(precision, torch.float32)
+        if self.device.type == "cpu" and _cpu_imitates(precision):
+            _warn_once(
+                f"This CPU has no {precision} arithmetic, so steps may take ten times as long as "
+                "in float32. To avoid that, pass --set training.precision=fp32."
+            )
 
     @property
     def runs_ahead(self) -> bool:
@@ -221,6 +226,12 @@ def _refuse_sharing(device: torch.device) -> None:
 def has_native_bf16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Elsewhere it is far slower than float32."""
     return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def _cpu_imitates(precision: str) -> bool:
+    """Known only of an x86 CPU, under a torch that lists its features."""
+    features = [_cpu().get(f"{unit}_{precision}") for unit in ("avx512", "amx")]
+    return features == [False, False]
 
 
 def mkl_is_narrow() -> bool:
