@@ -63,7 +63,7 @@ def test_a_damaged_record_gets_a_message(cli, text, damage):
         assert f"run.json is damaged: {next(iter(damage))}" in outcome.err
 
 
-@pytest.mark.parametrize(("epochs", "share"), [(15, 0.0), (30, 0.05), (60, 0.1)])
+@pytest.mark.parametrize(("epochs", "share"), [(5, 0.0), (15, 0.05), (40, 0.1)])
 def test_a_translators_word_dropout_follows_its_passes(cli, sentence_pairs, epochs, share):
     options = PAIRS | {"dataset": sentence_pairs, "max_minutes": 600, "epochs": epochs}
     plan = cli("train", dry_run=True, json=True, **options).json["plan"]

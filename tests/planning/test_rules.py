@@ -16,7 +16,6 @@ from smallforge.models.specs import OwnClass, Transformers, spec_of
 from smallforge.planning import defaults
 from smallforge.planning.budget import Budget
 from smallforge.planning.facts import Facts, Hardware, Speed
-from smallforge.planning.scaling import batch_tokens_for
 from smallforge.tasks.registry import task_named
 
 
@@ -197,18 +196,3 @@ def test_a_request_cannot_be_changed():
     assert (fuller.optimizer.lr, fuller.training.seed, request.training.seed) == (0.1, 5, 0)
     with pytest.raises(ValidationError, match="frozen"):
         request.optimizer.lr = 0.2
-
-
-@pytest.mark.parametrize(
-    ("steps", "data_tokens", "tokens"),
-    [
-        (100, 10**6, 1536),
-        (3000, 10**6, 1536),
-        (6000, 10**6, 3072),
-        (10**6, 10**8, 12288),
-        (10**6, 256_000, 2000),
-        (10**6, 1000, 1536),
-    ],
-)
-def test_a_long_run_over_pairs_gets_a_larger_batch(steps, data_tokens, tokens):
-    assert batch_tokens_for(1536, steps, data_tokens) == tokens

@@ -9,7 +9,7 @@ from smallforge.layers.counts import TOKEN_BITS
 from smallforge.planning.defaults import expected_steps
 from smallforge.planning.facts import Facts, Speed
 from smallforge.planning.finetuning import choose_batch
-from smallforge.planning.scaling import WIDTHS, Shape, batch_tokens_for, is_fed, shape_of
+from smallforge.planning.scaling import WIDTHS, Shape, is_fed, shape_of
 from smallforge.system.errors import UnfitModel
 from smallforge.system.machine import is_out_of_memory
 from smallforge.training.counting import set_aside
@@ -40,7 +40,7 @@ class Budget:
         draft, speed = self._choose_shape(request)
         if not any(map(draft.flat().get, _OTHER_LIMITS)):
             steps_now = self._steps(draft, speed, self.seconds_left())
-            if (resized := self._with_batch(draft, steps_now)) is not draft:
+            if (resized := choose_batch(draft, self.facts, steps_now)) is not draft:
                 draft, speed = resized, self.measure(resized)
         seconds, train = self.seconds_left(), self.facts.examples(draft)
         speed = replace(speed, fitted_tokens=sum(len(row) for row in set_aside(train)))
@@ -69,16 +69,6 @@ class Budget:
     @property
     def _data_tokens(self) -> int:
         return self.facts.corpus.train_tokens or 10**12
-
-    def _with_batch(self, draft: Request, steps: float) -> Request:
-        if self.facts.base:
-            return choose_batch(draft, self.facts, steps)
-        usual = draft.training.batch_tokens
-        if not usual or draft.source("training.batch_tokens") != "data":
-            return draft
-        if (tokens := batch_tokens_for(usual, steps, self._data_tokens)) == usual:
-            return draft
-        return draft.replace({"training.batch_tokens": tokens}, "budget")
 
     def _choose_shape(self, request: Request) -> tuple[Request, Speed]:
         """Widen the model for as long as the next shape, once timed, gets enough tokens."""

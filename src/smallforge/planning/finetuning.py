@@ -1,11 +1,11 @@
 """The rules for a run that goes on from a base."""
 
+import math
 from collections.abc import Callable
 
 from smallforge.config.request import Request
 from smallforge.planning.defaults import peak_rate, rounded
 from smallforge.planning.facts import Facts
-from smallforge.planning.scaling import batch_doublings
 
 _SAFE_PASSES = 3
 _FAR = 0.4
@@ -27,10 +27,11 @@ def prepare_budget(draft: Request, facts: Facts) -> Request:
 
 
 def choose_batch(draft: Request, facts: Facts, steps: float) -> Request:
-    """`steps` are what a time budget buys at the task's own batch."""
+    """`steps` are what a time budget buys at the task's own batch. The best batch grows with about
+    the root of the rows that a run sees."""
     if not facts.spec.pretrained or draft.source("training.batch_size") != "data":
         return draft
-    doublings = min(max(batch_doublings(steps, _SHORT_RUN), -1), 2)
+    doublings = min(max(round(math.log2(steps / _SHORT_RUN) / 2), -1), 2)
     rows = max(int(draft.training.batch_size * 2**doublings), 1)
     return draft.replace({"training.batch_size": rows}, "budget") if doublings else draft
 

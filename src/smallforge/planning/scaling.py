@@ -54,17 +54,6 @@ def decay_a_step(passes: float, steps_per_pass: int) -> float:
     return min(1.5 * min(passes / 9, 1) / steps_per_pass, 0.05)
 
 
-def batch_doublings(steps: float, usual_steps: int) -> int:
-    """The best batch grows with about the root of the rows that a run sees."""
-    return round(math.log2(steps / usual_steps) / 2)
-
-
-def batch_tokens_for(usual: int, steps: float, data_tokens: int) -> int:
-    """From scratch, where `steps` are bought at the `usual` batch. A pass keeps many steps."""
-    grown: int = usual * 2 ** min(max(batch_doublings(steps, 2000), 0), 3)
-    return max(min(grown, data_tokens // 128), usual)
-
-
 def is_fed(shape: Shape, tokens: float, data_tokens: int) -> bool:
     each = TOKENS_PER_PARAMETER * min(shape.parameters / _SMALL, 1)
     return worth(tokens, data_tokens) >= each * shape.parameters

@@ -20,7 +20,7 @@ class Translation(Task):
     name, pipeline_tag = "pairs", "translation"
     length: ClassVar[Flat] = {"training.epochs": 10.0}
     safe_passes, metrics = 20, ("bleu", "chrf")
-    decay_share, closing_tokens = 0.25, 4000
+    decay_share, closing_tokens = 0.5, 4000
 
     def examples(self, corpus: Corpus, side: Side, settings: Settings) -> Examples:
         stored = corpus.side(side)
@@ -43,7 +43,7 @@ class Translation(Task):
         return by_tokens | each_epoch | {"training.label_smoothing": 0.1}
 
     def options_for(self, passes: float) -> Flat:
-        return {"word_dropout": round(0.1 * min(max(passes / self.safe_passes - 1, 0), 1), 2)}
+        return {"word_dropout": round(0.1 * min(max(2 * passes / self.safe_passes - 1, 0), 1), 2)}
 
     def scores(self, val: Validation) -> Row:
         if val.settings.evaluation.metric == "loss":
