@@ -74,11 +74,14 @@ def _header(text: str, stated: dict[str, str], source: Source, plural_rule: str)
 
 
 def _usual_plurals(name: str | None) -> str:
-    from translate.lang.data import get_language
+    """CLDR's rule. Babel's `get_plural` would give English's to a language that it lacks."""
+    from babel.messages.plurals import PLURALS
 
     language = language_of(name or "")
-    found = language and get_language(language.to_tag().replace("-", "_"))
-    return f"nplurals={found[1]}; plural={found[2]};" if found else ""
+    codes = (
+        [f"{language.language}_{language.territory}", str(language.language)] if language else []
+    )
+    return next(("nplurals={}; plural={};".format(*PLURALS[c]) for c in codes if c in PLURALS), "")
 
 
 def _block(entry: "POEntry", lines: list[str], number: int, plural_rule: str) -> Block:
