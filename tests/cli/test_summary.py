@@ -15,6 +15,8 @@ import smallforge
 from smallforge.cli.scores import describe_scores
 from smallforge.cli.summary import one_line
 from smallforge.data.validation_rows import held_out_rows
+from smallforge.evaluation.answers import Answer
+from smallforge.evaluation.baselines import commonest_answer_scores
 from smallforge.inference.sampling import Completion
 from smallforge.jobs.samples import Question, write_examples
 from smallforge.system.clock import awake
@@ -35,6 +37,8 @@ def test_a_run_is_told_in_words_and_its_next_commands_can_be_pasted(cli, text):
     assert use[:2] == ["generate", "my run's [red]"]
     scored = cli(*score).out
     assert scored.startswith(f"Bits per byte: {cell(shown.out, 'this model'):.3f} on ")
+    bigrams = "guessing from the token before (bigrams)"
+    assert f" tokens, against {cell(shown.out, bigrams):.3f} for {bigrams}.\n" in scored
     assert ("next tokens guessed" in scored, "accuracy" in scored) == (True, False)
     assert not re.search(r"^[CHR] ", scored, re.MULTILINE)
 
@@ -72,6 +76,8 @@ def test_answers_stand_beside_the_commonest_one_and_stay_text(cli):
     assert cell(shown, "always the commonest answer") == 0.25
     assert "\\x1b[2J[b]b " in shown and "\x1b" not in shown
     assert "smallforge eval run --answers" in shown
+    scored = cli("eval", "run", answers=True, max_new_tokens=2, json=True).json
+    assert scored["commonest_answer_exact_match"] == 0.25
     assert one_line("a\nTry it: rm") == "a ↵ Try it: rm"
 
 
@@ -83,6 +89,40 @@ def test_a_translator_stands_beside_copying(cli, translator):
     assert cell(shown, "this model") > 80
     source, expected = (re.search(rf"  {name} +(.*)", shown)[1] for name in ("source", "expected"))
     assert (source, expected) in pairs
+    rows = [{"translation": {"en": "red cat", "ms": "red cat"}}]
+    given = write_rows(Path("same.jsonl"), rows)
+    scored = cli("eval", translator, dataset=given, beam=1).out
+    assert ", against 100.0 for copying the source.\n" in scored
+
+
+def test_a_tuned_run_stands_beside_its_base_only_on_the_data_that_the_base_read(trained, text):
+    tuned = smallforge.load(smallforge.finetune(trained, text, max_steps=1).run_dir)
+    assert tuned.evaluate()["base_loss"] == pytest.approx(
+        smallforge.load(trained).evaluate()["loss"], rel=1e-4
+    )
+    Path("other.txt").write_text("The red cat sleeps. " * 20)
+    assert {"base_loss", "bzip2_bpb"} & tuned.evaluate("other.txt").keys() == {"bzip2_bpb"}
+
+
+@pytest.mark.parametrize(
+    ("references", "expected"),
+    [
+        ("ababb", {"commonest_answer_exact_match": 0.6}),
+        ("abc", {"other_answer_exact_match": 0}),
+        ("a", {}),
+    ],
+)
+def test_without_training_answers_no_baseline_is_right_by_copying(references, expected):
+    scores = commonest_answer_scores([Answer("", each, "") for each in references], [], None)
+    assert {key: scores[key] for key in scores if "exact" in key} == expected
+
+
+def test_the_headline_names_the_second_model_and_the_baseline():
+    scores = {"pairs": 4, "pair_accuracy": 0.75, "shorter_sentence_accuracy": 0.5}
+    shown = describe_scores(scores | {"against": {"pair_accuracy": 0.25}}, ["a", "b"], [])
+    assert shown.startswith(
+        "Pair accuracy: 0.750 on 4 pairs, against 0.250 for b and 0.500 for always the shorter "
+    )
 
 
 def test_eval_shows_stability_metrics_only_to_a_run_that_names_them():

@@ -1,3 +1,4 @@
+import bz2
 import math
 import shutil
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_scores_equal_a_plain_calculation(trained, batch_size):
             "bpb": loss * len(text) / (len(text) - 1) / math.log(2),
             "accuracy": (logits.argmax(1) == ids[1:]).float().mean().item(),
             "tokens": len(text),
+            "bzip2_bpb": 8 * len(bz2.compress(text[1:].encode())) / len(text[1:]),
             "words": len(text.split()),
             "word_perplexity": math.exp(loss * len(text) / len(text.split())),
             "C": (cosines.mean().item() + 1) / 2,

@@ -28,6 +28,7 @@ from smallforge.data.translation.directions import direction
 from smallforge.data.translation.language_tokens import Frame
 from smallforge.data.validation_rows import held_out_conversations, held_out_rows
 from smallforge.evaluation import answers as scoring
+from smallforge.evaluation import baselines
 from smallforge.evaluation.answers import Answer, Scorer
 from smallforge.evaluation.matching import AnswerPattern
 from smallforge.evaluation.minimal_pairs import measure_pairs
@@ -42,14 +43,16 @@ from smallforge.planning.rules.labels import find_label_columns
 from smallforge.publishing.report.scores import keep_scores
 from smallforge.runs.loading.outside import Opened
 from smallforge.runs.loading.training_data import reload_corpus
+from smallforge.runs.log import read_rows
 from smallforge.runs.outputs import Destination
 from smallforge.runs.scored_text import overlap_warning
 from smallforge.system.accelerator import Accelerator
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
+from smallforge.tasks.answering import sample_answers
 from smallforge.tasks.encoder import EncoderTask
 from smallforge.tasks.registry import TASKS, examples_of, task_for, task_named
-from smallforge.tasks.task import Decoding, Validation
+from smallforge.tasks.task import Decoding, Task, Validation
 
 _COLUMNS = (
     "text_column",
@@ -240,6 +243,9 @@ class Evaluation:
             quality = measure_translations([a.text for a in found], references, self._direction[1])
             measured.scores |= quality.scores
             measured.tallies |= quality.tallies
+            if each is self.subject:
+                sources = [pair.source for pair in firsts]
+                measured.scores |= baselines.copying_scores(sources, references, self._direction[1])
         elif rows:
             log.info("%s is answering %s prompts.", each.name, f"{len(rows):,}")
             found = task.predict(each, settings, rows, decoding)
@@ -251,7 +257,12 @@ class Evaluation:
                 own = measure_answers(task.scoring, found, baseline)
                 measured.scores |= own.scores
                 measured.tallies |= own.tallies
+            elif each is self.subject:
+                learnt = [] if self._whole else [text for text, _ in sample_answers(corpus)]
+                measured.scores |= baselines.commonest_answer_scores(found, learnt, self._pattern)
         else:
+            if each is self.subject and task.public_name in ("text", "chat"):
+                measured.scores |= self._loss_baseline(task, corpus, val, measured.scores)
             return measured
         if self.answers:
             self.written.append(found)
@@ -267,6 +278,23 @@ class Evaluation:
                     len(found),
                 )
         return measured.add({"score": scoring.own_tally(found, self.score)} if self.score else {})
+
+    def _loss_baseline(
+        self, task: Task, corpus: Corpus, val: Validation, own: dict[str, Any]
+    ) -> dict[str, float]:
+        """The baseline that the run ended with, if this is its own validation data.
+
+        The training data is not opened only for a baseline, since it may be large or far away.
+        """
+        folder, settings = self.subject.folder, self.subject.settings
+        if self._whole or not folder or corpus.kind == "synthetic":
+            return baselines.untrained_scores(val.examples, val.vocabulary)
+        if settings.base.path and not self.flags.get("seq_len"):
+            first = next((row for row in read_rows(folder.log_file) if "val_loss" in row), {})
+            if found := baselines.base_scores(first, own):
+                return found
+        train = examples_of(task, corpus, "train", settings)
+        return baselines.bigram_scores(train, val.examples, val.vocabulary, own)
 
     def _baseline(
         self, each: Opened, scoring: Scoring, rows: list[Conversation]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from smallforge.cli.summary import one_line
-from smallforge.publishing.report.scores import answer_table, score_table
+from smallforge.publishing.report.scores import BASELINES, answer_table, score_table
 from smallforge.publishing.report.task_tables import detail_tables
 from smallforge.system.console import counted, table
 
@@ -17,6 +17,10 @@ _LEADING = {
         "Likelier answer accuracy",
         "the share of pairs whose chosen answer the model finds likelier. Chance is 0.5.",
     ),
+    "pair_accuracy": (
+        "Pair accuracy",
+        "the share of pairs whose grammatical sentence the model prefers. Chance is 0.5.",
+    ),
     "exact_match": ("Exact match", "the share of answers that equal the expected one."),
     "chrf": ("chrF", "the likeness to the expected text, from 0 to 100. Higher is better."),
     "bpb": (
@@ -26,6 +30,10 @@ _LEADING = {
     "loss": ("Loss", "the mean cross-entropy of a token, in nats. Lower is better."),
 }
 """The first of these that a model has is the one that leads."""
+_BY_LENGTH = {
+    "longer_answer_accuracy": "always the longer answer",
+    "shorter_sentence_accuracy": "always the shorter sentence",
+}
 _STABILITY = {
     "C": "C is coherence: how alike the hidden states of one sequence are, from 0 to 1.",
     "H": "H is entropy: how uncertain the model is of the next token, in nats.",
@@ -44,7 +52,7 @@ def describe_scores(scores: dict[str, Any], names: list[str], shown: list[str]) 
     rows, notes = score_table(kept, names)
     notes += [meaning for key, meaning in _STABILITY.items() if kept.get(key) is not None]
     tables = [(rows, notes), *detail_tables(scores, _MOST_ROWS)]
-    parts = [_headline(scores, leading)] if leading else []
+    parts = [_headline(scores, leading, names)] if leading else []
     parts += ["\n".join([table(rows), *notes]) for rows, notes in tables]
     header, *failures = answer_table(scores.get("failures", [])[:_MOST_FAILURES], names)
     for failure in failures:
@@ -71,15 +79,24 @@ def _inapplicable(scores: dict[str, Any], leading: str | None) -> list[str]:
     return hidden
 
 
-def _headline(scores: dict[str, Any], key: str) -> str:
-    name, meaning = _LEADING[key]
-    line = f"{name}: {scores[key]:{'.1f' if key == 'chrf' else '.3f'}}"
+def _headline(scores: dict[str, Any], key: str, names: list[str]) -> str:
+    (name, meaning), form = _LEADING[key], ".1f" if key == "chrf" else ".3f"
+    line = f"{name}: {scores[key]:{form}}"
     if key == "chrf" and "bleu" in scores:
         line += f" (BLEU {scores['bleu']:.1f})"
     elif unit := next((unit for unit in ("rows", "pairs", "tokens") if scores.get(unit)), None):
         line += f" on {counted(scores[unit], unit.removesuffix('s'))}"
-    if baseline := scores.get("baseline"):
-        line += f", against {baseline['exact_match']:.3f} for {baseline['name']}"
-    elif (longer := scores.get("longer_answer_accuracy")) is not None:
-        line += f", against {longer:.3f} for always the longer answer"
+    if rivals := [f"{value:{form}} for {who}" for who, value in _rivals(scores, key, names)]:
+        line += f", against {' and '.join(rivals)}"
     return f"{line}.\nThis is {meaning}"
+
+
+def _rivals(scores: dict[str, Any], key: str, names: list[str]) -> list[tuple[str, float]]:
+    """What the leading score stands beside: the second model, if there is one, and the baseline."""
+    found = [(names[-1], scores.get("against", {}).get(key))]
+    if baseline := scores.get("baseline"):
+        found.append((baseline["name"], baseline["exact_match"]))
+    found += [(name, scores.get(f"{method}_{key}")) for method, name in BASELINES.items()]
+    if key.endswith("_accuracy"):
+        found += [(name, scores.get(own)) for own, name in _BY_LENGTH.items()]
+    return [(name, value) for name, value in found if value is not None]

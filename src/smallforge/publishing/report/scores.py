@@ -18,6 +18,16 @@ from smallforge.system.files import read_json, write_json
 
 LABELS = {"accuracy": "next tokens guessed"}
 """Clearer names for the keys that would mislead a reader."""
+BASELINES = {
+    "base": "the base, before training",
+    "bigram": "guessing from the token before (bigrams)",
+    "bzip2": "compressing the text with bzip2",
+    "random": "guessing at random",
+    "commonest_answer": "always the commonest answer",
+    "other_answer": "giving another row's answer",
+    "copying": "copying the source",
+}
+"""The simple methods whose scores have keys such as `bigram_loss`, each with its name in words."""
 _VERDICT = ("verdict", "compared", "compared_by", "difference", "p_value")
 _OUTCOMES = {"better": "is better than", "worse": "is worse than"}
 _LONGEST_TEXT = 400
@@ -34,6 +44,11 @@ def score_table(scores: dict[str, Any], names: list[str]) -> Table:
     has_intervals = any(f"{key}_interval" in scores for key in columns[0] if key not in _VERDICT)
     notes = ["In brackets: 95% intervals."] * has_intervals
     notes += baseline_notes(scores)
+    notes += [
+        f"The rows that begin with {method}_ are the baseline: {name}."
+        for method, name in BASELINES.items()
+        if any(f"{method}_{key}" in scores for key in ("loss", "bpb", "chrf"))
+    ]
     return [["score", *names], *rows], notes + [_verdict(scores, names)] * ("verdict" in scores)
 
 
