@@ -80,6 +80,14 @@ def test_the_overloads_of_train_and_finetune_offer_each_argument_of_train():
     assert keywords_of(smallforge.train) < keywords_of(smallforge.finetune)
 
 
+@pytest.mark.parametrize("function", [*METHODS.values(), *smallforge.__all__[3:]], ids=str)
+def test_help_and_notebooks_see_the_keywords_that_an_editor_does(function):
+    if isinstance(function, str):
+        assert function in dir(smallforge)
+        function = getattr(smallforge, function)
+    assert keywords_of(function) <= inspect.signature(function).parameters.keys()
+
+
 def test_the_keywords_of_decoding_are_the_fields_that_they_fill():
     assert keywords.SamplingOptions.__optional_keys__ == {each.name for each in fields(Sampling)}
     assert keywords.SearchOptions.__optional_keys__ == {each.name for each in fields(Search)}

@@ -18,7 +18,9 @@ _INTRODUCTION = f"""# Python
 
 Everything that the [commands](commands.md) do can be done from Python. A flag becomes a keyword,
 so `--max-steps 100` is `max_steps=100`. The keywords are typed, so a type checker finds a wrong
-one, and an editor that understands `typing.Unpack` completes them.
+one. Editors that use Pyright, such as VS Code, complete them. So do IPython and Jupyter, and
+`help(smallforge.train)` lists them. An editor that reads the source with Jedi offers only the
+named arguments, because Jedi does not understand `typing.Unpack`.
 
 ```python
 import smallforge

@@ -41,8 +41,14 @@ def __getattr__(name: str) -> Any:
     modules = ("api", "api.publishing", "api.prediction", "api.experiments")
     for module in modules if name in __all__ else ():
         if function := getattr(import_module(f"smallforge.{module}"), name, None):
+            import_module("smallforge.api.signatures").show_keywords(function)
             return function
     raise AttributeError(f"module 'smallforge' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """A notebook completes these names, also before their first use."""
+    return sorted({*globals(), *__all__})
 
 
 old_names.install()

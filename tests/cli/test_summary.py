@@ -89,7 +89,7 @@ def test_a_translator_stands_beside_copying(cli, translator):
     assert cell(shown, "this model") > 80
     source, expected = (re.search(rf"  {name} +(.*)", shown)[1] for name in ("source", "expected"))
     assert (source, expected) in pairs
-    rows = [{"translation": {"en": "red cat", "ms": "red cat"}}]
+    rows = [{"translation": {"en": "red cat", "de": "red cat"}}]
     given = write_rows(Path("same.jsonl"), rows)
     scored = cli("eval", translator, dataset=given, beam=1).out
     assert ", against 100.0 for copying the source.\n" in scored

@@ -1,7 +1,7 @@
 """The keywords of the Python functions, as types that let an editor complete and check them.
 
-Nothing imports this file at run time, because the settings validate every value. None leaves a
-value to smallforge. A keyword that is a setting takes its description from `config/settings.py`.
+The settings validate every value, so at run time only `signatures.py` reads this file. None leaves
+a value to smallforge. A keyword that is a setting takes its description from `config/settings.py`.
 `tests/test_keywords.py` fails if a command has a flag that is missing here.
 """
 
@@ -9,11 +9,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
-from smallforge.inference.schemas.given import GivenSchema
 from smallforge.jobs.hooks import EpochCallback
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from smallforge.inference.schemas.given import GivenSchema
 
 PathLike = str | os.PathLike[str]
 
@@ -212,7 +213,7 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class AnswerOptions(SamplingOptions, total=False):
-    schema: GivenSchema
+    schema: "GivenSchema"
     """The text is held to this JSON schema, given as a dict or a file. False leaves it free."""
     batch_size: int
     """This many prompts of a list are decoded at once. The default is 64."""

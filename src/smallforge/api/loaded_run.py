@@ -10,6 +10,7 @@ import torch
 
 from smallforge.api.directions import frame_between
 from smallforge.api.documents import document_translator, write_translation
+from smallforge.api.signatures import with_keywords_shown
 from smallforge.config import effects
 from smallforge.config.layering import from_flags, names_of
 from smallforge.config.request import validate
@@ -52,6 +53,7 @@ OnText = Callable[[str], object] | None
 _DRAWING = ("top_k", "top_p", "seed")
 
 
+@with_keywords_shown
 class Run:
     """A trained model that is ready to use. `smallforge.load` returns one."""
 
