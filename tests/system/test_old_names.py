@@ -1,9 +1,8 @@
 """Every module and name of a release still imports. The lists are in `tests/fixtures/released`."""
 
+import inspect
 import json
 import pickle
-import pkgutil
-import re
 import subprocess
 import sys
 from functools import reduce
@@ -13,7 +12,7 @@ import pytest
 from released import RECORDS, RELEASES
 
 import smallforge
-from smallforge.system.old_names import table
+from smallforge.system.old_names import changes, find, table
 
 
 def released_modules(release):
@@ -46,16 +45,11 @@ def test_every_released_module_is_todays_by_each_way_of_importing(release):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_every_released_name_is_todays_object_or_says_what_replaces_it(release):
+def test_every_released_name_is_todays_object_or_an_adapter(release):
     for path, names in released_modules(release):
         home = table()["modules"].get(path, path)
         for name in names:
             statement = f"from {f'smallforge.{path}'.rstrip('.')} import {name} as found"
-            if advice := table()["removed"].get(home, {}).get(name):
-                with pytest.raises(ImportError) as refusal:
-                    imported(statement)
-                assert advice in str(refusal.value)
-                continue
             place = table()["names"].get(home, {}).get(name, f"{home}:{name}")
             module, _, attributes = place.partition(":")
             expected = reduce(getattr, attributes.split("."), today(module))
@@ -64,16 +58,16 @@ def test_every_released_name_is_todays_object_or_says_what_replaces_it(release):
 
 
 def test_the_table_lists_only_what_todays_modules_lack():
-    for part in ("names", "removed"):
-        for path, names in table()[part].items():
-            assert path not in table()["modules"]
-            assert not names.keys() & vars(today(path)).keys(), path
+    for path, names in table()["names"].items():
+        assert path not in table()["modules"]
+        assert not names.keys() & vars(today(path)).keys(), path
+    assert not changes().keys() & table()["modules"].keys()
 
 
-def test_the_advice_for_a_removed_name_points_at_something_that_exists():
-    advice = " ".join(each for names in table()["removed"].values() for each in names.values())
-    paths = re.findall(r"smallforge(?:\.\w+)+", advice)
-    assert paths and all(pkgutil.resolve_name(path) is not None for path in paths)
+def test_each_renamed_keyword_leads_to_a_parameter_and_hides_none():
+    for place, new_names in table()["keywords"].items():
+        parameters = inspect.signature(find(place)).parameters.keys()
+        assert set(new_names.values()) <= parameters and not new_names.keys() & parameters, place
 
 
 def test_a_renamed_class_is_found_by_a_pickle_and_a_star_import():

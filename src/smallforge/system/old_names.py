@@ -1,6 +1,7 @@
 """Keeps the import paths of earlier releases working, from the table in `old_names.toml`.
 
-An old path gives the very object that today's path gives. Nothing is imported until it is used.
+An old path gives the very object that today's path gives, or else an adapter from `compat/`.
+Nothing is imported until it is used.
 """
 
 import sys
@@ -31,6 +32,23 @@ def table() -> dict[str, dict[str, Any]]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
+@cache
+def changes() -> dict[str, list[tuple[str, str, Any]]]:
+    """By module, the kind, name and entry of each change to its arguments and attributes."""
+    found: dict[str, list[tuple[str, str, Any]]] = {}
+    for kind in ("keywords", "calls", "attributes"):
+        for place, entry in table()[kind].items():
+            module, _, name = place.partition(":")
+            found.setdefault(module, []).append((kind, name, entry))
+    return found
+
+
+def find(place: str) -> Any:
+    """The object that the table calls `module:name`."""
+    home, _, attributes = place.partition(":")
+    return reduce(getattr, attributes.split("."), import_module(f"{PACKAGE}.{home}"))
+
+
 class _Finder:
     """Finds the modules that moved, and those that have to answer to names they no longer hold."""
 
@@ -43,7 +61,7 @@ class _Finder:
         spec = PathFinder.find_spec(name, path)
         if not (spec and isinstance(spec.loader, SourceFileLoader)):
             return None
-        if spec.submodule_search_locations or module in table()["names"] | table()["removed"]:
+        if spec.submodule_search_locations or module in table()["names"] | changes():
             spec.loader = _OldNamesLoader(name, spec.loader.path)
             return spec
         return None
@@ -62,6 +80,8 @@ class _OldNamesLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         _add_old_names(module)
+        if module.__name__.partition(".")[2] in changes():
+            find("compat.patching:patch")(module)
 
 
 def _add_old_names(module: ModuleType) -> None:
@@ -72,12 +92,9 @@ def _add_old_names(module: ModuleType) -> None:
     def __getattr__(name: str) -> Any:
         moved = table()["names"].get(path, {})
         if name in moved:
-            home, _, attributes = moved[name].partition(":")
-            return reduce(getattr, attributes.split("."), import_module(f"{PACKAGE}.{home}"))
+            return find(moved[name])
         if f"{path}.{name}".lstrip(".") in table()["modules"]:
             return import_module(f"{module.__name__}.{name}")
-        if advice := table()["removed"].get(path, {}).get(name):
-            raise ImportError(f"{name} was removed from {PACKAGE}. {advice}", name=module.__name__)
         if name == "__all__" and moved:  # for `from module import *`
             return [each for each in (*vars(module), *moved) if not each.startswith("_")]
         if own_getattr:

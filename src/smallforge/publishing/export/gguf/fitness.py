@@ -14,7 +14,11 @@ from smallforge.system.errors import InputError
 
 
 def refuse_unfit(run: RunFolder, tokenizer: Tokenizer) -> None:
-    if what := _unfit_model(run.read_settings().model.name, run.read_record().transformers):
+    refuse_unfit_model(run.read_settings().model.name, run.read_record().transformers, tokenizer)
+
+
+def refuse_unfit_model(name: str, description: dict[str, Any] | None, tokenizer: Tokenizer) -> None:
+    if what := _unfit_model(name, description):
         raise InputError(
             f"There is no GGUF export of {what}. There is of --model llama, and of fine-tuned "
             f"{families.NAMES} models. Any model exports as a transformers folder: give a name "
