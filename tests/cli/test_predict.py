@@ -53,6 +53,13 @@ def test_a_csv_stays_text_in_a_spreadsheet_and_loses_no_column(signs, cli):
     assert row[:4] == ["007", "'=cmd(),\n2", "old", "-1.5"] and row[4] in ("'=A1", "'@b")
 
 
+def test_a_csv_in_a_windows_encoding_comes_back_with_the_mark_that_excel_needs(signs, cli):
+    Path("in.csv").write_text("Our orders\n\nid;note\n1;Zoë\n", "cp1252")
+    shown = cli("predict", signs, input="in.csv", output="out.csv", encoding="cp1252")
+    assert Path("out.csv").read_bytes().startswith(b"\xef\xbb\xbfid,note,")
+    assert shown.err.count("The header of") == 1
+
+
 def test_the_output_is_a_training_file(signs):
     Path("texts.txt").write_text("".join(f"{word} {n}\n" for n, word in enumerate(WORDS * 3)))
     assert smallforge.predict(signs, "texts.txt", "out.jsonl") == []

@@ -62,6 +62,14 @@ def test_eval_scores_each_label_without_being_asked_for_answers(classifier, cli)
     assert "precision" in page and "predicted instead" in page and "TF-IDF" in page
 
 
+def test_text_column_chooses_the_text_to_label_without_a_warning(base, cli):
+    rows = [{"about": row["text"], "who": "x", "team": row["label"]} for row in topic_rows(10)]
+    flags = {"text_column": "about", "response_column": "team", "dry_run": True}
+    shown = cli("finetune", base, dataset=write_rows(Path("teams.jsonl"), rows), **flags)
+    assert "The text is in the column about" in shown.err and "no effect" not in shown.err
+    assert "Estimates for the whole run" in shown.out
+
+
 def test_an_encoder_writes_no_text(classifier, base, cli):
     assert "encoder" in cli("generate", classifier.run_dir, prompt="the").err
     assert "encoder" in cli("chat", classifier.run_dir, prompt="the").err

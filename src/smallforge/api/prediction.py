@@ -105,8 +105,8 @@ def predict(
         table, kept = _Table(InputRows(path, data, trained)), list[dict[str, Any]]()
         write = None
         if destination:
-            # Excel reads a CSV file as UTF-8 only if it has the mark that Excel gave the input.
-            marked = is_delimited(destination.path) and _has_mark(path)
+            # Excel reads a CSV file as UTF-8 only if it has a byte order mark.
+            marked = is_delimited(destination.path) and _may_be_from_excel(path, data.encoding)
             file = files.enter_context(destination.open("utf-8-sig" if marked else "utf-8"))
             write = row_writer(file, destination.path, [*table.names.values(), *ADDED])
         for row in table.predicted(predictor, batch_size):
@@ -147,9 +147,9 @@ class _Table:
         self.names = _output_names(list(columns))
 
     def predicted(self, predictor: Predictor, batch_size: int) -> Iterator[dict[str, Any]]:
-        done = 0
+        done, windows = 0, _windows(self.rows, _BATCHES_AT_ONCE * batch_size)
         with progress("Predicting") as update, each_warning_once():
-            for window in _windows(self.rows, _BATCHES_AT_ONCE * batch_size):
+            while window := _next_quietly(windows):
                 has_text = [bool(last_message(row.question).strip()) for row in window]
                 asked = [row.question for row, has in zip(window, has_text, strict=True) if has]
                 with quietly():
@@ -188,6 +188,12 @@ def _windows(rows: Iterable[InputRow], most: int) -> Iterator[list[InputRow]]:
         yield window
 
 
+def _next_quietly(windows: Iterator[list[InputRow]]) -> list[InputRow] | None:
+    """The first reading has already told the user how the file is laid out."""
+    with quietly():
+        return next(windows, None)
+
+
 @contextmanager
 def _as_file(given: Any) -> Iterator[Path]:
     """The input is read twice, so what comes through a pipe is first copied to a file."""
@@ -206,7 +212,9 @@ def _as_file(given: Any) -> Iterator[Path]:
         yield copy
 
 
-def _has_mark(path: Path) -> bool:
-    """Whether the file begins with a byte order mark, or is a workbook."""
+def _may_be_from_excel(path: Path, encoding: str | None) -> bool:
+    """Whether the file is not in UTF-8, begins with a byte order mark, or is a workbook."""
+    if encoding and codecs.lookup(encoding).name != "utf-8":
+        return True
     with path.open("rb") as file:
         return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, b"PK\x03"))

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from smallforge.cli.summary import summary
-from smallforge.config.plan import RunPlan
+from smallforge.config.plan import Estimates, RunPlan
 from smallforge.jobs.job import is_first_rank
 from smallforge.jobs.result import Result
 from smallforge.runs.log import finite
@@ -65,7 +65,21 @@ def show_plan(plan: RunPlan, as_json: bool) -> None:
         if entry["value"] is not None
     ]
     print(printable(table([["setting", "source", "value"], *rows])), end="\n\n")
-    show(estimates, False)
+    print(f"Estimates for the whole run:\n{table(_estimates(plan.estimates))}")
+
+
+def _estimates(found: Estimates) -> list[list[str]]:
+    parameters = f"{found.parameters:,}, of which {found.trainable_parameters:,} are trained"
+    if found.table_parameters:
+        parameters += f" ({found.table_parameters:,} of the total are for n-grams)"
+    return [
+        ["parameters", parameters],
+        ["steps", f"{found.steps:,}"],
+        ["epochs", f"{found.passes:,.3g}" if found.passes < 100 else f"{found.passes:,.0f}"],
+        ["targets", f"{found.tokens:,} tokens, labels or answers to learn from, over all epochs"],
+        ["memory", f"{megabytes(found.memory_bytes)}, besides what Python and torch take"],
+        ["disk", megabytes(found.disk_bytes)],
+    ]
 
 
 def number(value: Any) -> str:

@@ -30,7 +30,8 @@ def _scores(result: Result, overview: Overview) -> list[str]:
         scores, answers = summary_tables(result.task_scores)
         shown = _upright(answers) if overview.task == "fields" else table(answers)
         meaning = (
-            "Exact match is the share of rows that are wholly right. In brackets: 95% intervals."
+            "Exact match is the share of rows that are wholly right. In brackets: 95% intervals.\n"
+            "Macro F1 runs from 0 to 1, and counts a rare label or field as much as a common one."
         )
         return [f"{table(scores)}\n{meaning}", f"{_SAMPLE}\n{shown}"]
     if "val_preference_accuracy" in overview.best:

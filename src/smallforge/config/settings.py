@@ -129,11 +129,11 @@ class DataSettings(Section):
     text_column: str | None = None
     """The column that holds the text. By default it is `text` or `content`."""
     prompt_column: str | None = None
-    """The column that holds the prompt."""
+    """The column that holds the prompt, or the text to label."""
     prompt_template: str | None = None
     """Build each prompt from several columns, as in "{premise} / {hypothesis}"."""
     response_column: str | None = None
-    """The column that holds the answer."""
+    """The column that holds the answer, or the label."""
     chosen_column: str | None = None
     """The column that holds the better of two answers."""
     rejected_column: str | None = None

@@ -109,7 +109,9 @@ def against_baseline(scores: dict[str, Any]) -> str | None:
         f"{baseline['name']}, on {scores['rows']:,} rows"
     )
     if scores["exact_match"] <= baseline["exact_match"]:
-        return f"The model does not beat the baseline: {found}."
+        unsure = " These rows cannot tell the two apart. Score more of them with eval --dataset."
+        is_open = baseline["model_verdict"] == "inconclusive" and scores["exact_match"] < 1
+        return f"The model does not beat the baseline: {found}.{unsure * is_open}"
     return f"The model is ahead of the baseline, but by no more than chance could give: {found}."
 
 

@@ -71,11 +71,13 @@ def _from_curves(
     epochs, halfway = last["epoch"], [row for row in scored if 0 < 2 * row["step"] <= last["step"]]
     only_data = "More data would help, and more minutes would not."
     if epochs > 1 and has_risen:
-        advice = f"The validation loss was lowest at step {best['step']:,}, and rose. {only_data}"
+        advice = f"The validation loss was lowest at step {best['step']:,}, and then rose. "
+        advice += only_data
     elif has_risen:
         return (
-            f"The validation loss was lowest at step {best['step']:,}, and rose before any data "
-            "was seen twice. Try a lower --lr, and check that the validation data is like the rest."
+            f"The validation loss was lowest at step {best['step']:,}, and then rose before any "
+            "data was seen twice. Try a lower --lr, and check that the validation data is like the "
+            "rest."
         ), False
     elif epochs > 2 and _gap(rows, last) > _MEMORISING:
         advice = (

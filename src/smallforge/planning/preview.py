@@ -11,7 +11,7 @@ _SHOWN = 3
 
 def preview_of(settings: Settings, facts: Facts) -> str:
     examples, corpus = facts.examples(settings), facts.corpus
-    parts = ["The loss falls on what is between ⟦ and ⟧."]
+    parts = ["The model learns to give what is between ⟦ and ⟧."]
     sources = {"example": examples}
     if isinstance(examples, Mixture):
         sources = {

@@ -79,8 +79,8 @@ def advise_on_size(folder: RunFolder) -> list[str]:
     if (optional := sum(parts.get(part, 0) for part in DROPPABLE)) < _WORTH_SAYING:
         return []
     return [
-        f"Using the model needs {megabytes(sum(parts.values()) - optional)} of the folder, and "
-        f"not the other {megabytes(optional)}. To see what those are for, or to drop them: "
+        f"The folder also holds {megabytes(optional)} that using the model does not need. "
+        "To see what that is for, or to remove it: "
         f"smallforge disk {quoted(folder.path)}"
     ]
 

@@ -64,5 +64,5 @@ class LabelledRows(Sequences):
     def describe_dropped_rows(self, purpose: str) -> str:
         return (
             f"Of {len(self):,} {purpose} rows, {int(self.is_cut.sum()):,} were cut to "
-            f"{self.seq_len} tokens (--seq-len). The model reads only their beginning."
-        )
+            f"{self.seq_len} tokens (--seq-len)."
+        ) + " The model reads only their beginning." * bool(self.is_cut.any())

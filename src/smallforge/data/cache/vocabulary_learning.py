@@ -52,10 +52,10 @@ def kind_of(spool: Spool, data: DataSettings, tokenizer: Tokenizer | None = None
 
 def not_for_encoder(name: str, kind: str) -> InputError:
     return InputError(
-        f"The base is not causal: it sees the future, as encoders such as BERT do. It can learn "
-        f"labels or fields, but {name} was read as {kind}.\nName the columns with --prompt-column "
-        "and --response-column, or choose a causal language model, such as "
-        "HuggingFaceTB/SmolLM2-135M. To train it on next tokens all the same, pass --allow-leak."
+        f"The base is an encoder, which learns labels or fields, but {name} was read as {kind}. "
+        "Name the column of the texts with --prompt-column, and that of their labels or fields "
+        "with --response-column.\nAn encoder is not causal, so it cannot learn to write. For that, "
+        "choose a base such as HuggingFaceTB/SmolLM2-135M, or pass --allow-leak to try regardless."
     )
 
 

@@ -33,6 +33,9 @@ def find_label_columns(draft: Request, wanted: bool) -> Request:
     if found and wanted:
         log.info("The text is in the column %s, and its answer in %s.", *found)
         named = under("data", prompt_column=found[0], response_column=found[1])
+        if not data.prompt_column:  # --text-column has had its effect, as the prompt's column
+            typed = {key: name for key, name in draft.typed.items() if key != "data.text_column"}
+            draft = draft.with_typed(typed)
         return draft.without("data.text_column").replace(named, "data")
     if found and found[0] in ("text", "content") and not label and _names_a_label(found[1]):
         log.warning(
