@@ -42,6 +42,8 @@ def _with_stand_ins(
     parts: Sequence[Part], ask: Ask, name: Callable[[int], str], brackets: Sequence[str]
 ) -> list[Part]:
     """A pair of tags that gets no brackets is translated apart, and stands in as one word."""
+    if len(parts) == 1 and parts[0].kind is Kind.PROSE:
+        return [Part(Kind.PROSE, ask(parts[0].text))]
     if len(parts) > _MOST_PARTS:
         raise Lost
     parts = _joined_words(parts)

@@ -48,20 +48,21 @@ def output_encoding(path: Path | None, encoding: str) -> str:
 def translated(
     path: Path | None, encoding: str, kind: DocumentFormat, translator: DocumentTranslator
 ) -> Iterator[str]:
-    def blocks(file: TextIO) -> Iterator[Block]:
+    def source(file: TextIO) -> Source:
         lines = _checked(bounded_lines(file, path or STDIN), kind, str(path or STDIN))
-        return kind.read(Source(lines, str(path or STDIN), translator.languages))
+        return Source(lines, str(path or STDIN), translator.languages)
 
     total = done = 0
     if path and path.is_file():  # a fault near the end is found before the model has worked
         with open_text(path, encoding, newline="") as file:
-            total = sum(block.size for block in blocks(file))
+            total = kind.check(source(file))
 
     def counted(file: TextIO) -> Iterator[Block]:
         nonlocal done
-        for block in blocks(file):
-            done += block.size
+        for block in kind.read(source(file)):
+            done = block.pieces[-1].line if block.pieces else done
             yield block
+        done = total
 
     with open_text(path, encoding, newline="") as file, progress("translating") as update:
         for text in translator.stream(counted(file)):

@@ -42,6 +42,8 @@ RULES: list[Rule] = [
 ]
 """What is kept in every format. The first rule that matches at a place wins."""
 _ORDERED = re.compile(r"%(?!\d+\$|\(|%|L?\d+(?![\d.]*[A-Za-z]))|\{(?:[:!][^{}]*)?\}")
+_PLAIN_WORDS = r"(?:[^\W\d_]{0,40}+,? (?![ \t]))++"
+"""No rule starts inside these, so the search skips them."""
 _TAG = re.compile(r"<(/?)([\w:-]+)")
 
 
@@ -53,7 +55,7 @@ class Markup:
 
     def __init__(self, rules: Sequence[Rule] = (), reserved: Iterable[str] = "") -> None:
         every = [*rules, *RULES, *((Kind.WORD, re.escape(each)) for each in reserved)]
-        every.append((Kind.WRAP, r"\n"))
+        every += [(Kind.WRAP, r"\n"), (Kind.PROSE, _PLAIN_WORDS)]
         self._kinds = {f"rule{number}": kind for number, (kind, _) in enumerate(every)}
         self._pattern = re.compile(
             "|".join(f"(?P<rule{number}>{rule})" for number, (_, rule) in enumerate(every))
@@ -65,9 +67,11 @@ class Markup:
         opened: list[tuple[str, int]] = []
         remaining, done = iter(gaps), 0
         for match in self._pattern.finditer(text):
+            if (kind := self._kinds[match.lastgroup or ""]) is Kind.PROSE:
+                continue
             if match.start() > done:
                 parts.append(Part(Kind.PROSE, text[done : match.start()]))
-            kind, done = self._kinds[match.lastgroup or ""], match.end()
+            done = match.end()
             if kind is Kind.WRAP:
                 parts.append(_next_gap(remaining))
                 continue

@@ -71,7 +71,7 @@ def verbatim(text: str) -> Block:
 
 
 def text_of(parts: Iterable[Part]) -> str:
-    return "".join(part.text for part in parts)
+    return "".join([part.text for part in parts])
 
 
 def has_prose(parts: Iterable[Part]) -> bool:

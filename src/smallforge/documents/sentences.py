@@ -12,6 +12,7 @@ from smallforge.documents.pieces import Kind, Languages, Part, has_prose, partne
 _ENDED = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964][\"'\u201d\u2019\u00bb)\]\u300d]*$")
 _STAND_IN = {Kind.WORD: "X", Kind.WRAP: " ", Kind.OPEN: "", Kind.CLOSE: ""}
 _LABEL = re.compile(r"\s*:\s+")
+_CORE, _EDGE = re.compile(r"[^\s:](?:.*[^\s:])?", re.DOTALL), re.compile(r"\s+|:")
 
 
 def ends_sentence(text: str) -> bool:
@@ -114,16 +115,23 @@ def _is_space(part: Part) -> bool:
 
 
 def _without_edges(part: Part) -> list[Part]:
-    """Spaces and colons become parts of their own."""
+    """The spaces and colons at either end become parts of their own."""
     if part.kind is not Kind.PROSE:
         return [part]
-    return [Part(Kind.PROSE, text) for text in re.split(r"(\s+|:)", part.text) if text]
+    if not (core := _CORE.search(part.text)):
+        texts = _EDGE.findall(part.text)
+    else:
+        before, after = part.text[: core.start()], part.text[core.end() :]
+        texts = [*_EDGE.findall(before), core[0], *_EDGE.findall(after)]
+    return [Part(Kind.PROSE, text) for text in texts]
 
 
 def merged(parts: Sequence[Part]) -> list[Part]:
     """Neighbouring prose as one part."""
+    if len(parts) == 1 and parts[0].text:
+        return [parts[0]]
     found: list[Part] = []
     for is_prose, group in groupby(parts, lambda part: part.kind is Kind.PROSE):
         some = list(group)
-        found += [Part(Kind.PROSE, text_of(some))] if is_prose else some
+        found += [Part(Kind.PROSE, text_of(some))] if is_prose and some[1:] else some
     return [part for part in found if part.text]

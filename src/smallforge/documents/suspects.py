@@ -7,6 +7,7 @@ _RATIO, _SLACK = 2.5, 15
 """A translation is suspect past this ratio of lengths, give or take so many letters."""
 _WIDE_LETTERS = 3
 """A Chinese, Japanese or Korean character says about as much as three letters."""
+_MAYBE_WIDE = re.compile(r"[^\x00-\u10ff]")
 _LOOP = re.compile(r"(.{2,60}?)\1{3,}")
 _NUMBER = re.compile(r"\d+(?:[.,:'\u2019]\d+|[ \u00a0\u202f]\d{3}(?!\d))*")
 
@@ -21,9 +22,11 @@ def problems(source: str, translation: str) -> list[str]:
         "unchanged": source == translation and len(re.findall(r"[^\W\d_]{2,}", source)) >= 3,
     }
     found = [name for name, applies in checks.items() if applies]
-    written = {*map(_digits, _NUMBER.findall(translation))}
-    written |= {*map(_digits, re.findall(r"\d+", translation))}
-    for number in _NUMBER.findall(source):
+    numbers = _NUMBER.findall(source)
+    if not numbers or numbers == (others := _NUMBER.findall(translation)):
+        return found
+    written = {*map(_digits, others + re.findall(r"\d+", translation))}
+    for number in numbers:
         groups = {*map(_digits, re.findall(r"\d+", number))}
         if _digits(number) not in written and not groups <= written:
             found.append(f"the number {number} is missing")
@@ -31,10 +34,14 @@ def problems(source: str, translation: str) -> list[str]:
 
 
 def _length(text: str) -> int:
-    return sum(_WIDE_LETTERS if east_asian_width(each) == "W" else 1 for each in text)
+    wide = sum(east_asian_width(each) == "W" for each in _MAYBE_WIDE.findall(text))
+    return len(text) + (_WIDE_LETTERS - 1) * wide
 
 
 def _loops(text: str) -> bool:
+    words = text.split()
+    if len(set(words)) > len(words) - 2:  # no word comes three times, so a loop is inside a word
+        text = "\n".join(word for word in words if len(word) >= 8)
     return any(any(map(str.isalpha, match[1])) for match in _LOOP.finditer(text + " "))
 
 

@@ -35,7 +35,10 @@ def unwrapped(parts: Sequence[Part]) -> list[Part]:
 def wrapped(translation: Sequence[Part], source: Sequence[Part]) -> str | None:
     """Each line gets the share of the translation that it had of the source. The result is None
     if the translation has too few words to fill the lines."""
-    text, total = text_of(translation), len(text_of(unwrapped(source)))
+    text = text_of(translation)
+    if not any(part.kind is Kind.WRAP for part in source):
+        return text
+    total = len(text_of(unwrapped(source)))
     wraps, at, depth, was_tagged = [], 0, 0, False
     for number, part in enumerate(source):
         depth += (part.kind is Kind.OPEN) - (part.kind is Kind.CLOSE)
@@ -43,8 +46,6 @@ def wrapped(translation: Sequence[Part], source: Sequence[Part]) -> str | None:
             wraps.append((part.text, at / total, source[number - 1].text[-1] in _PAUSES))
             was_tagged |= depth > 0
         at += 1 if part.kind is Kind.WRAP else len(part.text)
-    if not wraps:
-        return text
     # A break may be the end of a subtitle, which no pair of tags may newly cross.
     places = [place for place in _places(translation, text) if was_tagged or not place.is_tagged]
     if len(places) < len(wraps):

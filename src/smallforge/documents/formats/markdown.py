@@ -30,14 +30,17 @@ _ESCAPES = {each: f"\\{each}" for each in "\\`*_[]<|~"}
 _TEXT = Markup(_RULES, _ESCAPES)
 _NOT_PROSE = re.compile(r"<(?:script|style|pre|textarea|svg|math|[?]|![A-Z\[-])", re.IGNORECASE)
 _NEW_BLOCK = re.compile(r"\d+(?=[.)](?:\s|$))|(?=[-+](?:\s|$)|[#>]|-{2})")
+_INLINE = re.compile(r"[*_`~<\[]")
 _CHUNK_LINES = 1000
 
 
 @cache
-def _parser() -> "MarkdownIt":
+def _parser(*, blocks_only: bool = False) -> "MarkdownIt":
     from markdown_it import MarkdownIt
 
-    return MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
+    parser = MarkdownIt("commonmark", {"maxNesting": 100}).enable(["table", "strikethrough"])
+    parser.normalizeLink = str  # type: ignore[assignment]  # addresses are only compared
+    return parser.disable(["inline", "text_join"]) if blocks_only else parser
 
 
 def read_markdown(source: Source) -> Iterator[Block]:
@@ -49,7 +52,7 @@ def read_markdown(source: Source) -> Iterator[Block]:
     number = 1
     while held := held[done:] + (more := list(islice(lines, max(_CHUNK_LINES, len(held) - done)))):
         number += done
-        tokens = _parser().parse("".join(held))
+        tokens = _parser(blocks_only=True).parse("".join(held))
         starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
         done = len(held) if not more else starts[-1] if starts else 0
         yield from _blocks(held[:done], tokens, number)
@@ -125,7 +128,9 @@ def _piece(parts: list[Part], line: int) -> Piece:
 
 
 def _has_same_markup(source: str, translation: str) -> bool:
-    return source == translation or _markup(source) == _markup(translation)
+    if source == translation or not _INLINE.search(source + translation):
+        return True
+    return _markup(source) == _markup(translation)
 
 
 def _markup(text: str) -> Counter[tuple[object, ...]]:

@@ -13,7 +13,7 @@ from smallforge.system.errors import InputError, first_line
 if TYPE_CHECKING:
     from polib import POEntry
 
-_STRING = re.compile(r'\s*(?:msg(?:ctxt|id|id_plural|str(?:\[\d+\])?)\s*)?"(?:[^"\\]|\\.)*"\s*')
+_STRING = re.compile(r'\s*(?:msg(?:ctxt|id|id_plural|str(?:\[\d+\])?)\s*)?"(?:[^"\\]++|\\.)*"\s*')
 _MOST_FORMS = 10
 
 
@@ -37,6 +37,10 @@ def read_po(source: Source) -> Iterator[Block]:
             yield _block(entry, lines, number, plural_rule)
         else:
             yield verbatim("".join(lines))
+
+
+def check_po(source: Source) -> int:
+    return sum(len(lines) for _, lines in _entries(source))
 
 
 def _entries(source: Source) -> Iterator[tuple[int, list[str]]]:

@@ -7,17 +7,23 @@ from typing import NamedTuple
 
 from smallforge.data.readers.registry import suffix_of
 from smallforge.documents.formats.markdown import read_markdown
-from smallforge.documents.formats.po import read_po
-from smallforge.documents.formats.subtitles import read_subrip, read_webvtt
+from smallforge.documents.formats.po import check_po, read_po
+from smallforge.documents.formats.subtitles import check_subrip, check_webvtt, read_subrip, read_webvtt
 from smallforge.documents.formats.text import read_lines_apart, read_text
 from smallforge.documents.pieces import Block, Source
 from smallforge.system.errors import InputError
+
+
+def _count_lines(source: Source) -> int:
+    return sum(1 for _ in source.lines)
 
 
 class DocumentFormat(NamedTuple):
     name: str
     suffixes: tuple[str, ...]
     read: Callable[[Source], Iterator[Block]]
+    check: Callable[[Source], int] = _count_lines
+    """Quickly refuses a broken file, and gives the number of lines of any other."""
 
 
 LINES = DocumentFormat("lines", (), read_lines_apart)
@@ -26,9 +32,9 @@ TEXT = DocumentFormat("text", (".txt", ".text"), read_text)
 FORMATS = [
     TEXT,
     DocumentFormat("Markdown", (".md", ".markdown", ".mdown", ".mkd"), read_markdown),
-    DocumentFormat("SubRip", (".srt",), read_subrip),
-    DocumentFormat("WebVTT", (".vtt",), read_webvtt),
-    DocumentFormat("PO", (".po", ".pot"), read_po),
+    DocumentFormat("SubRip", (".srt",), read_subrip, check_subrip),
+    DocumentFormat("WebVTT", (".vtt",), read_webvtt, check_webvtt),
+    DocumentFormat("PO", (".po", ".pot"), read_po, check_po),
 ]
 _REFUSED = {
     "HTML": "html htm xhtml",

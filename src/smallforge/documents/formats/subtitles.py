@@ -51,6 +51,14 @@ def read_webvtt(source: Source) -> Iterator[Block]:
     return _blocks(_speech(source, True), _WEBVTT_ESCAPES)
 
 
+def check_subrip(source: Source) -> int:
+    return max(line.number for line in _speech(source, False))
+
+
+def check_webvtt(source: Source) -> int:
+    return max(line.number for line in _speech(source, True))
+
+
 def _speech(source: Source, is_webvtt: bool) -> Iterator[_Line]:
     """The last line has no text, and holds the rest of the file."""
     before: list[str] = []
