@@ -144,6 +144,23 @@ def test_a_sentence_is_translated_whole_and_shared_among_its_cues():
     )
 
 
+def test_dots_that_carry_a_sentence_into_the_next_cue_do_not_end_it():
+    found, asked = translate(".srt", subtitles(["One wrong move...", "...and you fall.", "Oh..."]))
+    assert asked == ["One wrong move and you fall.", "Oh..."]
+    assert found == subtitles(["ONE WRONG MOVE...", "...AND YOU FALL.", "OH..."])
+
+
+def test_each_link_in_a_row_of_links_is_translated_alone():
+    row = "[![build status](a.svg)](b)\n[the manual](c) | [get help](d)\n"
+    assert translate(".md", row)[1] == ["build status", "the manual", "get help"]
+    assert translate(".md", "**Never** *ever*\n")[1] == ['[Never] "ever"']
+
+
+def test_the_roles_and_links_of_a_sphinx_catalogue_are_kept():
+    entry = 'msgid "See :py:func:`open` and `the site <http://a.org>`_ **right now**."\nmsgstr ""\n'
+    assert translate(".po", entry)[1] == ["See X1 and X2 [right now]."]
+
+
 def test_no_cue_is_left_empty_by_a_short_translation():
     assert translate(".srt", subtitles(["Hello"]), lambda _: "")[0] == subtitles(["Hello"])
     assert translate(".srt", subtitles(["thank", "you"]), lambda _: "Danke")[0] == subtitles(
@@ -172,9 +189,12 @@ def test_a_catalogue_keeps_its_keys_contexts_and_finished_messages():
     ("target", "forms"),
     [("de", ["ONE FILE", "%d FILES"]), ("ms", ["%d FILES"]), ("ru", ["%d FILES"] * 3)],
 )
-def test_a_template_gets_the_plural_forms_of_its_language(target, forms):
+@pytest.mark.parametrize(
+    "header", [("", "nplurals=INTEGER; plural=EXPRESSION;"), ("en", "nplurals=2; plural=n != 1;")]
+)
+def test_a_template_gets_the_plural_forms_of_its_language(target, forms, header):
     entry = 'msgid "One file"\nmsgid_plural "%d files"\nmsgstr[0] ""\nmsgstr[1] ""\n'
-    template = HEADER.format("", "nplurals=INTEGER; plural=EXPRESSION;") + entry
+    template = HEADER.format(*header) + entry
     found = polib.pofile(translate(".pot", template, target=target)[0])
     assert list(found[0].msgstr_plural.values()) == forms
     assert found.metadata["Language"] == target
@@ -186,6 +206,7 @@ def test_a_template_gets_the_plural_forms_of_its_language(target, forms):
     [
         (".po", HEADER.format("fr", ""), "is a catalogue for fr"),
         (".po", 'msgid "a"\nmsgstr "b\n', "line 2 cannot be read"),
+        (".po", HEADER.format("en", "") + 'msgid "ok"\nmsgstr "Fine"', "line 6 has a msgstr"),
         (".po", 'msgid "a"\n', "has no msgstr"),
         (".srt", "Some text\n", "has no subtitles"),
         (".srt", "1\n00:00:01,000 --> soon\nHi\n", "line 2: the times"),

@@ -20,6 +20,22 @@ def test_every_sentence_of_a_line_is_translated():
     assert (report.sentences, report.protected, report.fallbacks) == (4, 2, 0)
 
 
+@pytest.mark.parametrize(
+    "marked",
+    [
+        '"<Come here.> <I want you.> <It is late," said Tom.> <He left.>',
+        "<He said: \u201cCome here.> <I want you.>\u201d <Then he left.>",
+        "'<Don't go.> <It isn't late.>'",
+        "<(See below.)> (<It is long.> <Really.>)",
+        '<"Why?" he said.> <"Go!" she said.>',
+        '<It ended.> "<Come here.> <Sit down.>"',
+        "<Run it with `ls`.> <Monkeys like it.>",
+    ],
+)
+def test_sentences_are_found_in_quotations_and_brackets_and_after_code(marked):
+    assert translate([re.sub("[<>]", "", marked)], "<{}>".format)[0] == [marked]
+
+
 def test_sentences_are_joined_as_the_target_language_joins_them():
     chinese = {"Hello.": "你好。", "Thanks.": "谢谢。"}
     english = {value: key for key, value in chinese.items()}
@@ -31,6 +47,7 @@ KEPT = [
     *("%s", "%1$s", "%(name)s", "%-5.2f", "%lu", "%1", "{}", "{name}", "{0:>4}", "{{ user }}"),
     *("${HOME}", "$HOME", "<file>", "&nbsp;", "`a b`", "--dry-run", "/etc/hosts", "max_steps"),
     *("https://example.org/a?b=c", "ann@example.org", "setup.py", "<code>a b</code>", "\U0001f600"),
+    *("@team/docs", "->"),
 ]
 
 
@@ -71,6 +88,7 @@ def test_markup_survives_a_model_that_drops_repeats_and_shuffles(words, rng):
         ("The boat left the harbour at dawn today.", "Boot.", ["far too short"]),
         ("Yes.", "Ja, das ist eine sehr lange Antwort darauf.", ["far too long"]),
         ("The boat left the harbour.", "Das Boot Boot Boot Boot Boot", ["looping"]),
+        ("The boat left the harbour.", "Das Boot ist soooooooooo", ["looping"]),
         ("The boat left.", "The boat left.", ["unchanged"]),
         ("It costs 12 euros.", "Es kostet 21 Euro.", ["the number 12 is missing"]),
         ("It costs 1,200.50 at 09:30.", "Es kostet 1 200,50 um 9.30.", []),

@@ -30,6 +30,7 @@ RULES: list[Rule] = [
     (Kind.OPEN, rf"</?[A-Za-z0-9][\w:-]{{0,60}}{_ATTRIBUTES}/?>"),
     (Kind.WORD, rf"(?<![A-Za-z0-9])(?:[a-z][a-z0-9+]{{1,15}}://|www\.|mailto:){_TAIL}"),
     (Kind.WORD, r"(?a:(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+)"),
+    (Kind.WORD, r"(?a:(?<![\w@])@[\w-]+(?:/[\w-]+)*)(?![^\W\d])|<[-=]{1,9}>?|[-=]{1,9}>"),
     (Kind.WORD, rf"%%|{_PRINTF}|%L?\d+|{_BRACES}|\$[A-Za-z_]\w*|\$\(\w+\)"),
     (Kind.WORD, rf"{_NO_LETTER}(?a:(?<![\w-])--?[A-Za-z][\w-]*(?:\[?=[\w-]+\]?)?)(?![^\W\d])"),
     (

@@ -3,14 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 from unicodedata import category, east_asian_width
 
 from smallforge.data.languages import language_of, script_of
 from smallforge.documents.pieces import Kind, Languages, Part, has_prose, partners, text_of
 
 _ENDED = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u061f\u0964][\"'\u201d\u2019\u00bb)\]\u300d]*$")
-_STAND_IN = {Kind.WORD: "X", Kind.WRAP: " ", Kind.OPEN: "", Kind.CLOSE: ""}
+_STAND_IN = {Kind.WORD: "Word", Kind.WRAP: " ", Kind.OPEN: "", Kind.CLOSE: ""}
+"""What the library reads for markup. It would take a single letter for an initial."""
+_OPENERS = "\"'\u201c\u201e\u2018\u00ab\u300c\u300e([\uff08"
+_QUOTES = re.compile(r"[\"\u201c-\u201e\u00ab\u00bb\u300c-\u300f]")
+_SINGLE_QUOTES = re.compile(r"(?<!\w)['\u2018-\u201a]|['\u2018-\u201a](?!\w)")
+_BRACKETS = re.compile(r"[()\[\]\uff08\uff09]")
+_ENCLOSING = re.compile("|".join(each.pattern for each in (_QUOTES, _SINGLE_QUOTES, _BRACKETS)))
 _LABEL = re.compile(r"\s*:\s+")
 _CORE, _EDGE = re.compile(r"[^\s:](?:.*[^\s:])?", re.DOTALL), re.compile(r"\s+|:")
 
@@ -41,9 +47,12 @@ def segments(parts: Sequence[Part], languages: Languages) -> Iterator[list[Part]
         if fixed or not has_prose(stretch):
             yield stretch
             continue
-        sentences = list(_split(stretch, code))
+        sentences = [each for item in _items(stretch) for each in _split(item, code)]
         for number, sentence in enumerate(sentences, 1):
             before, core, after = trim(sentence)
+            if len(sentences) > 1 and core:
+                opening, core, closing = _without_loose_marks(core)
+                before, after = before + opening, closing + after
             if number < len(sentences) and core and spaced is not None:
                 after = _joint(core[-1].text, after, spaced)
             yield from filter(None, (before, core, after))
@@ -58,15 +67,69 @@ def _joint(sentence: str, after: list[Part], spaced: bool) -> list[Part]:
     return after
 
 
-def _split(parts: list[Part], code: str) -> Iterator[list[Part]]:
-    """The library sees the text as a reader does, without its tags."""
+def _items(parts: list[Part]) -> list[list[Part]]:
+    """A row of badges or links, with no word between them, is no sentence. Each stands alone."""
+    closes, cuts, at = partners(parts), [0], 0
+    while at < len(parts):
+        if at in closes and parts[closes[at]].text.lower().startswith(("]", "</a>")):
+            cuts += [at, closes[at] + 1]
+            at = closes[at]
+        elif has_prose([parts[at]]):
+            return [parts]
+        at += 1
+    return [parts[a:b] for a, b in pairwise([*cuts, len(parts)]) if a < b]
+
+
+def _starts(text: str, code: str) -> list[int]:
+    """Where each sentence but the first starts."""
     import sentencex
 
+    def find(text: str) -> list[int]:
+        found = [each["start_index"] for each in sentencex.get_sentence_boundaries(code, text)[1:]]
+        # The library also cuts at "1..5", where no space follows the full stop.
+        return [at for at in found if text[at - 1] not in ".!?" or text[at].isspace()]
+
+    starts = set(find(text))
+    # The library never cuts inside quotation marks or brackets, however long the speech.
+    bare = _ENCLOSING.sub(" ", text)
+    for letter in find(bare) if bare != text else ():
+        end = letter
+        while end and bare[end - 1].isspace():
+            end -= 1
+        gap = text[end:letter]
+        # After a closing mark the sentence may go on, as in: the film "Why?" Tom made.
+        is_closed = bool(gap[:1].strip()) and text[end - 1] not in ".\u3002"
+        if not (is_closed or text[letter].islower() or starts.intersection(range(end, letter + 1))):
+            starts.add(end + len(gap.rstrip(_OPENERS)))
+    return sorted(starts)
+
+
+def _without_loose_marks(parts: list[Part]) -> tuple[list[Part], list[Part], list[Part]]:
+    """Sets aside a quotation mark or bracket at either end whose partner is in another sentence.
+    A model would drop it, or add a partner."""
+    prose = " ".join(part.text for part in parts if part.kind is Kind.PROSE)
+    found = (marks.findall(prose) for marks in (_QUOTES, _SINGLE_QUOTES, _BRACKETS))
+    if not (loose := "".join(each[0] for each in found if len(each) == 1)):
+        return [], parts, []
+    parts, opening, closing = list(parts), "", ""
+    if parts[0].kind is Kind.PROSE:
+        text = parts[0].text.lstrip(loose + " \u00a0")
+        opening, parts[0] = parts[0].text.removesuffix(text), Part(Kind.PROSE, text)
+    if parts[-1].kind is Kind.PROSE:
+        text = parts[-1].text.rstrip(loose + " \u00a0")
+        closing, parts[-1] = parts[-1].text.removeprefix(text), Part(Kind.PROSE, text)
+    before, core, after = trim(merged(parts))
+    return (
+        merged([Part(Kind.PROSE, opening), *before]),
+        core,
+        merged([*after, Part(Kind.PROSE, closing)]),
+    )
+
+
+def _split(parts: list[Part], code: str) -> Iterator[list[Part]]:
+    """The library sees the text as a reader does, without its tags."""
     seen = [_STAND_IN.get(part.kind, part.text) for part in parts]
-    text = "".join(seen)
-    found = [each["start_index"] for each in sentencex.get_sentence_boundaries(code, text)[1:]]
-    # The library also cuts at "1..5", where no space follows the full stop.
-    starts = [at for at in reversed(found) if text[at - 1] not in ".!?" or text[at].isspace()]
+    starts = _starts("".join(seen), code)[::-1]
     sentence: list[Part] = []
     at = 0
     for part, shown in zip(parts, seen, strict=True):

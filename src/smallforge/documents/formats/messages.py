@@ -9,7 +9,13 @@ from smallforge.documents.formats.text import edges, wraps
 from smallforge.documents.markup import Markup, Rule
 from smallforge.documents.pieces import Kind, Part, Piece
 
-_RULES: list[Rule] = [(Kind.FIXED, r"[ ]{2,}"), (Kind.WORD, r"`[^`'\s]{1,80}'")]
+_RULES: list[Rule] = [
+    (Kind.FIXED, r"[ ]{2,}"),
+    (Kind.WORD, r"`[^`'\s]{1,80}'"),
+    # Sphinx's catalogues hold reStructuredText, with its roles, links and emphasis.
+    (Kind.WORD, r"(?::[\w.+-]{1,30}){1,2}:`[^`]{1,500}`|`[^`]{1,500}`__?(?!\w)"),
+    (Kind.OPEN, r"\*{1,2}"),
+]
 _SPACED_PRINTF: Rule = (Kind.WORD, r"% [\d.]*l{0,2}[dieEfgG]")
 _ACCESS_KEY = re.compile(r"(?:(?<![\w&])|\b[A-Z][a-z]*)([_&])([A-Za-z])(?=[a-z]*(?![\w;]))")
 _MOST_LABEL_WORDS = 8

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 
 _STRING = re.compile(r'\s*(?:msg(?:ctxt|id|id_plural|str(?:\[\d+\])?)\s*)?"(?:[^"\\]++|\\.)*"\s*')
 _MOST_FORMS = 10
+_OPEN_RULE = "nplurals=INTEGER; plural=EXPRESSION;"
 
 
 def read_po(source: Source) -> Iterator[Block]:
     import polib
 
-    plural_rule = _usual_plurals(source.languages.target)
+    plural_rule, is_source = _usual_plurals(source.languages.target), False
     for number, lines in _entries(source):
         try:
             catalogue = polib.pofile("".join(f"{x.rstrip()}\n" for x in lines), encoding="utf-8")
@@ -31,8 +32,19 @@ def read_po(source: Source) -> Iterator[Block]:
         entry = next((each for each in catalogue if each.msgid and not each.obsolete), None)
         if catalogue.metadata:
             stated = catalogue.metadata.get("Plural-Forms", "")
-            plural_rule = stated if re.search(r"nplurals\s*=\s*\d", stated) else plural_rule
-            yield verbatim(_header("".join(lines), catalogue.metadata, source, plural_rule))
+            is_source = _is_in_source_language(catalogue.metadata.get("Language", ""), source)
+            header = "".join(lines)
+            if is_source:
+                header = _as_template(header)
+            elif re.search(r"nplurals\s*=\s*\d", stated):
+                plural_rule = stated
+            yield verbatim(_header(header, source, plural_rule))
+        elif entry and is_source and (entry.msgstr or any(entry.msgstr_plural.values())):
+            raise InputError(
+                f"{source.name} is a catalogue for {source.languages.source}, and the entry at "
+                f"line {number} has a msgstr in that language. Only msgids are translated. Start "
+                "from the catalogue's template, in which every msgstr is empty."
+            )
         elif entry:
             yield _block(entry, lines, number, plural_rule)
         else:
@@ -61,19 +73,33 @@ def _entries(source: Source) -> Iterator[tuple[int, list[str]]]:
     yield start, lines
 
 
-def _header(text: str, stated: dict[str, str], source: Source, plural_rule: str) -> str:
-    """Fills in what a template leaves open. A catalogue of another language is refused."""
-    own, target = stated.get("Language", ""), source.languages.target or ""
-    if language_of(own) and language_of(target) and not same_language(own, target):
-        raise InputError(
-            f"{source.name} is a catalogue for {own}, and the model translates into {target}. "
-            "Pass --target-lang, or start from the catalogue's template."
-        )
-    if language := language_of(target):
+def _is_in_source_language(own: str, source: Source) -> bool:
+    """Some projects, such as Django, keep their template as a catalogue for English. A catalogue
+    for a third language is refused."""
+    target = source.languages.target or ""
+    if not (language_of(own) and language_of(target)) or same_language(own, target):
+        return False
+    if same_language(own, source.languages.source or ""):
+        return True
+    raise InputError(
+        f"{source.name} is a catalogue for {own}, and the model translates into {target}. "
+        "Pass --target-lang, or start from the catalogue's template."
+    )
+
+
+def _as_template(header: str) -> str:
+    for name, blank in {"Language": "", "Plural-Forms": _OPEN_RULE}.items():
+        header = re.sub(rf'(?s)(?<="{name}:).*?(?=\\n")', f" {blank}", header, count=1)
+    return header
+
+
+def _header(text: str, source: Source, plural_rule: str) -> str:
+    """Fills in what a template leaves open."""
+    if language := language_of(source.languages.target or ""):
         code = language.to_tag().replace("-", "_")
         text = re.sub(r'(?<="Language:) *(?=\\n")', f" {code}", text)
     if plural_rule:
-        text = text.replace("nplurals=INTEGER; plural=EXPRESSION;", plural_rule)
+        text = text.replace(_OPEN_RULE, plural_rule)
     return re.sub(r"(?i)(?<=charset=)(?!utf-8)[\w-]+", "UTF-8", text)
 
 

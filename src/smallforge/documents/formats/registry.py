@@ -8,7 +8,12 @@ from typing import NamedTuple
 from smallforge.data.readers.registry import suffix_of
 from smallforge.documents.formats.markdown import read_markdown
 from smallforge.documents.formats.po import check_po, read_po
-from smallforge.documents.formats.subtitles import check_subrip, check_webvtt, read_subrip, read_webvtt
+from smallforge.documents.formats.subtitles import (
+    check_subrip,
+    check_webvtt,
+    read_subrip,
+    read_webvtt,
+)
 from smallforge.documents.formats.text import read_lines_apart, read_text
 from smallforge.documents.pieces import Block, Source
 from smallforge.system.errors import InputError

@@ -29,6 +29,8 @@ _SUBRIP_ESCAPES = {"<": "\u2039", ">": "\u203a", "{": "(", "}": ")"}
 _WEBVTT_ESCAPES = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
 _MARKUP = Markup(_RULES, "&")
 _OPENING, _CLOSING = re.compile(r"(?:<[A-Za-z][^<>]*>)*"), re.compile(r"(?:</\w+>){0,9}$")
+_DOTS_AFTER = re.compile(r"(?<=\w)(?:\.{3}|\u2026)$")
+_DOTS_BEFORE = re.compile(r"(?:\.{3}|\u2026) ?(?=\w)")
 _LONGEST_PAUSE, _MOST_LINES = 2.0, 8
 """A sentence does not go on after so many seconds of silence, or past so many lines."""
 
@@ -109,11 +111,17 @@ def _goes_on(held: list[_Line], line: _Line) -> bool:
     runs_on = not next_said[:1].isupper() or said.endswith(",") or said[-1:].islower()
     return (
         runs_on
-        and not ends_sentence(said)
+        and (not ends_sentence(said) or bool(_trailing_dots(said, next_said)))
         and line.pause <= _LONGEST_PAUSE
         and len(held) < _MOST_LINES
         and len(_tags(held[-1].text, line.text)) != 1
     )
+
+
+def _trailing_dots(text: str, following: str) -> list[str]:
+    """Dots at the end of one line and at the start of the next say that the sentence goes on."""
+    end, start = _DOTS_AFTER.search(text), _DOTS_BEFORE.match(following)
+    return [end[0], start[0]] if end and start else []
 
 
 def _tags(text: str, following: str) -> list[str]:
@@ -134,6 +142,10 @@ def _parts(lines: list[_Line]) -> list[Part]:
         turns = re.match(rf"(?:<\w+>)*(?:{_TURN})", line.text)
         if turns:
             closing = opening = ""
+        elif dots := _trailing_dots(
+            texts[-1].removesuffix(closing), line.text.removeprefix(opening)
+        ):
+            closing, opening = dots[0] + closing, opening + dots[1]
         texts[-1] = texts[-1].removesuffix(closing)
         texts.append(line.text.removeprefix(opening))
         gaps.append(Part(Kind.FIXED if turns else Kind.WRAP, closing + line.before + opening))
