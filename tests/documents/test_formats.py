@@ -97,6 +97,8 @@ sail --speed 12
 
     indented code
 
+(a-label)=
+
 <summary><More></summary>
 
 [the notes]: notes.md
@@ -232,11 +234,40 @@ def test_a_byte_order_mark_is_kept_and_never_added():
     assert [output_encoding(Path(n), "utf-8") for n in ("a.md", "b.md")] == ["utf-8-sig", "utf-8"]
 
 
-def test_xml_is_refused_whatever_its_name():
-    Path("app.ts").write_text('<?xml version="1.0"?>\n')
+def copied(name, text):
+    (path := Path(name)).write_text(text)
     translator = DocumentTranslator(lambda texts, _: texts, Languages())
-    with pytest.raises(InputError, match="starts as XML"):
-        next(translated(Path("app.ts"), "utf-8", format_of(Path("app.ts")), translator))
+    return "".join(translated(path, "utf-8", format_of(path), translator))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('<?xml version="1.0"?>\n', "starts as XML"),
+        ('{\n  "save": "Save"\n}\n', "starts as JSON"),
+        ('# A catalogue\n\nmsgid "a"\nmsgstr ""\n', r"starts as PO.* in \.po"),
+        (subtitles(["Hello"]), r"starts as SubRip.* in \.srt"),
+    ],
+)
+def test_a_structured_file_is_refused_whatever_its_name(text, message):
+    with pytest.raises(InputError, match=message):
+        copied("app.ts", text)
+
+
+def test_text_that_only_mentions_a_format_is_text():
+    text = '# Notes\n\n{name} writes\nmsgid "a"\n'
+    assert copied("a.txt", text) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "fault"),
+    [("a.po", 'msgid "a"\nmsgstr ""\n\n', "oops"), ("a.srt", subtitles(["a"]), "1:00 --> soon")],
+)
+def test_a_fault_at_the_end_is_found_before_the_model_works(name, unit, fault):
+    (path := Path(name)).write_text(unit * 600 + fault)
+    translator = DocumentTranslator(lambda *_: pytest.fail("The model was asked."), Languages())
+    with pytest.raises(InputError, match="line"):
+        next(translated(path, "utf-8", format_of(path), translator))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from smallforge.documents.formats.registry import (
     TEXT,
     DocumentFormat,
     format_of,
-    refuse_structured,
+    plain_lines,
 )
 from smallforge.documents.pieces import Block, Source
 from smallforge.documents.translator import DocumentTranslator
@@ -86,7 +86,4 @@ def translated_lines(
 
 
 def _checked(lines: Iterator[str], kind: DocumentFormat, name: str) -> Iterator[str]:
-    for number, line in enumerate(lines):
-        if number == 0 and kind in (LINES, TEXT):
-            refuse_structured(line, name)
-        yield line
+    return plain_lines(lines, name) if kind in (LINES, TEXT) else lines

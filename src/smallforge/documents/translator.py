@@ -64,7 +64,7 @@ class TranslationReport:
                 *(f"{self.fallbacks:,}", f"{self.sentences:,}"),
                 *(", ".join(map(str, lines[:_SHOWN])), " and more" * (len(lines) > _SHOWN)),
             )
-        for each in self.suspects[:_SHOWN]:
+        for each in dict.fromkeys(self.suspects[:_SHOWN]):
             log.warning("Line %d looks wrong: %s.", each.line, each.problem)
         if self.suspect_count > _SHOWN:
             more = self.suspect_count - _SHOWN

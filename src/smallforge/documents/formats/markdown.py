@@ -18,7 +18,7 @@ _LABEL = r"\[(?:[^\[\]\\]|\\.){0,999}\]"
 _TARGET = r"\((?:[^()\\]|\\.|\((?:[^()]|\([^()]{0,999}\)){0,999}\)){0,9999}\)"
 _RULES: list[Rule] = [
     (Kind.FIXED, r"\A\[(?:[ xX]|![A-Za-z]+)\](?![(\[])|(?m:^(?::::|!!!|\?\?\?).*$)|\{#[\w-]+\}"),
-    (Kind.FIXED, r"(?m:\\$|^\[\^[^\]\s]+\]:)"),
+    (Kind.FIXED, r"(?m:\\$|^\[\^[^\]\s]+\]:|^\([^\s()]+\)=$)"),
     (Kind.WORD, r"\\[!-/:-@\[-`{-~]|\$\$[\s\S]{1,5000}?\$\$|\$[^\s$](?:[^$\n]{0,200}\S)?\$(?!\d)"),
     (Kind.WORD, rf"\[\^[^\]\s]+\]|!?\[{_LABEL}\]|:[a-z][a-z_]{{1,40}}:(?!\w)"),
     # Without a target of its own, a link is found by its text, which therefore cannot change.

@@ -43,7 +43,7 @@ FORMATS = [
 ]
 _REFUSED = {
     "HTML": "html htm xhtml",
-    "XML": "xml svg resx plist",
+    "XML": "xml svg resx plist dita docbook",
     "XLIFF": "xliff xlf sdlxliff",
     "TMX": "tmx",
     "JSON": "json jsonl ndjson arb ipynb xcstrings",
@@ -57,10 +57,11 @@ _REFUSED = {
     "LaTeX": "tex latex",
     "reStructuredText": "rst",
     "AsciiDoc": "adoc asciidoc",
+    "another kind of markup": "org textile wiki mediawiki",
     "Markdown mixed with code": "mdx rmd qmd",
-    "another kind of subtitles": "ass ssa sub sbv ttml dfxp",
+    "another kind of subtitles": "ass ssa sub sbv ttml dfxp lrc",
     "a compiled catalogue": "mo gmo",
-    "source code": "py js jsx tsx php java css",
+    "source code": "py js jsx tsx php java css cpp vue sql",
     "an archive": "zip tar",
 }
 _SIGNATURES = {
@@ -68,8 +69,13 @@ _SIGNATURES = {
     "HTML": r"(?i:<!doctype html|<html)",
     "PDF": r"%PDF-",
     "RTF": r"\{\\rtf",
+    "JSON": r'(?:\[\s*)?\{\s*(?:"[^"]*"\s*:|$)|\[\s*$',
     "WebVTT": r"WEBVTT\b",
+    "SubRip": r"\d+:\d\d:\d\d[,.]\d+ *-->",
+    "PO": r'msg(?:id|ctxt) +"',
 }
+_PREAMBLE = re.compile(r"\s*(?:#|\d*\s*$)")
+"""An empty line, a comment or the number of a cue."""
 
 
 def format_of(path: Path | None) -> DocumentFormat:
@@ -80,11 +86,26 @@ def format_of(path: Path | None) -> DocumentFormat:
     return next((each for each in FORMATS if suffix in each.suffixes), LINES)
 
 
-def refuse_structured(first_line: str, name: str) -> None:
-    """For a file whose name does not say what it holds."""
-    for kind, signature in _SIGNATURES.items():
-        if re.match(signature, first_line.lstrip()):
-            raise _refusal(f"{name} starts as {kind} does")
+def plain_lines(lines: Iterator[str], name: str) -> Iterator[str]:
+    """Passes the lines on, unless they start as a structured format does."""
+    for line in lines:
+        if not _PREAMBLE.match(line):
+            _refuse_structured(line.lstrip(), name)
+            yield line
+            break
+        yield line
+    yield from lines
+
+
+def _refuse_structured(line: str, name: str) -> None:
+    kind = next((kind for kind, start in _SIGNATURES.items() if re.match(start, line)), None)
+    if known := next((each for each in FORMATS if each.name == kind), None):
+        raise InputError(
+            f"{name} starts as {kind} does, and translating it as plain text would break it. End "
+            f"its name in {known.suffixes[0]}, or for a pipe that of --output."
+        )
+    if kind:
+        raise _refusal(f"{name} starts as {kind} does")
 
 
 def _refusal(what: str) -> InputError:
