@@ -19,23 +19,29 @@ class Finished:
     peak_mb: float
 
 
+# On Linux, a process starts with the peak memory of the one that started it. So this small one
+# stands between the benchmark and the process that is measured.
+_MEASURE = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.executable, sys.argv[1:], os.environ), 0)
+print("\\n", time.perf_counter() - started, usage.ru_maxrss / 1000)
+sys.exit(bool(status))
+"""
+
+
 def python(*arguments: object) -> Finished:
     """Run Python with an empty token cache. Its last line of output is a JSON object."""
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as messages:
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            stdout=subprocess.PIPE,
-            stderr=messages,
+    with tempfile.TemporaryDirectory() as cache:
+        process = subprocess.run(
+            [sys.executable, "-c", _MEASURE, sys.executable, *map(str, arguments)],
+            capture_output=True,
             env=os.environ | {"SMALLFORGE_CACHE": cache},
         )
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        if status:
-            messages.seek(0)
-            sys.exit(messages.read())
-    return Finished(json.loads(output.splitlines()[-1]), seconds, usage.ru_maxrss / 1000)
+    if process.returncode:
+        sys.exit(process.stderr.decode(errors="replace"))
+    *_, result, measured = filter(None, process.stdout.splitlines())
+    return Finished(json.loads(result), *map(float, measured.split()))
 
 
 def smallforge(*arguments: object) -> Finished:
