@@ -12,7 +12,7 @@ from smallforge.data.rows.cells import BadRow
 from smallforge.data.rows.messages import Conversation, Fields
 from smallforge.data.rows.prompt_template import PASSAGE, PromptTemplate
 from smallforge.data.rows.row import Row, column_name
-from smallforge.data.rows.shapes import Shapes
+from smallforge.data.rows.shapes import PLAIN_PROMPTS, Shapes, refuse_unclear_prompt
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
 
@@ -109,6 +109,7 @@ class PromptShapes(Shapes):
             self.known = [self._template.columns]
         elif not self.named:
             self.known.append(PASSAGE.columns)
+            self.known += [(name,) for name in PLAIN_PROMPTS if name not in _COLUMNS]
 
     def prompts(self, rows: Iterator[Row]) -> Iterator[Conversation]:
         return (self.prompt(row if row.values else Row(row.place, "")) for row in rows)
@@ -141,8 +142,10 @@ class PromptShapes(Shapes):
         column = next((s[0] for s in self.known if len(s) == 1 and s[0] in fields.left), None)
         if self._template:
             column = self._template.apply(fields)
-        elif not (column or self.named) and set(PASSAGE.columns) <= set(fields.names):
+        elif not (self.named or column in _COLUMNS) and set(PASSAGE.columns) <= set(fields.names):
             column = PASSAGE.apply(fields)
+        elif column and not (self.named or column in _COLUMNS):
+            refuse_unclear_prompt(column, fields)
         if column in ("messages", "conversations"):
             messages = self._reader.read(fields.take(column))
         else:

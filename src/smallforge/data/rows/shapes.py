@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from smallforge.config.settings import DataSettings
@@ -30,9 +31,14 @@ from smallforge.system.errors import InputError
 Item = str | Conversation | Pair | Group
 
 _EXCHANGES = (("instruction", "output"), ("instruction", "response"), ("prompt", "completion"))
+PLAIN_PROMPTS = ("prompt", "question", "query", "input")
+_PLAIN_EXCHANGES = tuple(product(PLAIN_PROMPTS, ("response", "answer", "output", "completion")))
+"""These are tried last, so that they change nothing about a row that has another shape too."""
+_PROMPT_PARTS = (*PLAIN_PROMPTS, "instruction", "context", "passage", "choices", "options")
 _ACCEPTED = (
     "Accepted: text; content; messages; conversations; instruction with output or response; "
-    "prompt with completion; context with question and answer{}. "
+    "prompt, question, query or input with completion, response, answer or output; "
+    "context with question and answer{}. "
     "Name other columns with --text-column, or with --prompt-column "
     "and --response-column, or for preferences with --prompt-column, --chosen-column and "
     "--rejected-column. --prompt-template joins several columns, and --no-header numbers them."
@@ -75,6 +81,7 @@ class Shapes:
         else:
             self.known = [("messages",), ("conversations",), *_EXCHANGES, ("text",), ("content",)]
             self.known += self._templates
+            self.known += _PLAIN_EXCHANGES if data.reader_version > 2 else ()
             more = "".join(f"; {' with '.join(shape.columns)}" for shape in self._own)
             self.advice = _ACCEPTED.format(more)
         self.named, self._version = (
@@ -171,6 +178,8 @@ class Shapes:
         shape = next(
             (s for s in filled if s[0] == filled[0][0] and s[-1] in fields.left), filled[0]
         )
+        if shape in _PLAIN_EXCHANGES and not (self.named or filled[0] in _EXCHANGES):
+            refuse_unclear_prompt(shape[0], fields)
         item: Item | None
         if template := self._templates.get(shape):
             shape = template.apply(fields), shape[-1]
@@ -266,6 +275,15 @@ class Shapes:
             return None
         self._counts.update(marked=marked, empty=len(answers) - marked - learnt)
         return Conversation(messages, tools, place)
+
+
+def refuse_unclear_prompt(column: str, fields: Fields) -> None:
+    """A guess at the prompt's column must not leave out another that may be part of the prompt."""
+    if other := next((n for n in _PROMPT_PARTS if n in fields.left and n != column), None):
+        raise BadRow(
+            f"Both {column} and {other} may belong to the prompt. Join them with "
+            f'--prompt-template "{{{column}}} {{{other}}}", or choose one with --prompt-column.'
+        )
 
 
 def _refuse_gap(first_rows: dict[Inferred | None, str]) -> None:
