@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import xxhash
 
+from smallforge.data.cache.validation_size import validation_rows
 from smallforge.data.fields.learning import answers_are_pieces
 from smallforge.data.rows.labelled import Labelled
-from smallforge.data.stored import VAL_FRACTION
 
-_FEWEST, _MOST, _LARGEST_SHARE = 40, 2000, 0.2
-"""By default at least and at most this many rows are held out, but never more than this share."""
+_MOST = 2000
+"""By default, at most this many rows are held out."""
 _ONE_STRATUM = 0.5
 """If more than this share of the answers is distinct, they are no classes."""
 
@@ -38,12 +38,7 @@ def stratified(rows: Iterable[tuple[int, Labelled]], fraction: float | None, see
         kept = {max(copies)}
     # Evenly spaced rows of a list that is sorted by label give each its share, to within a row.
     spare = sorted(copies.keys() - kept, key=lambda key: (min(answers[key]), key))
-    count = min(max(round(_wanted(len(copies), fraction)), 1), len(spare))
+    wanted = fraction * len(copies) if fraction else min(validation_rows(len(copies)), _MOST)
+    count = min(max(round(wanted), 1), len(spare))
     held = (spare[int((number + 0.5) * len(spare) / count)] for number in range(count))
     return {digest for key in held for digest in copies[key]}
-
-
-def _wanted(rows: int, fraction: float | None) -> float:
-    if fraction:
-        return fraction * rows
-    return min(max(VAL_FRACTION * rows, _FEWEST), _MOST, _LARGEST_SHARE * rows)

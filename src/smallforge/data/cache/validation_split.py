@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from smallforge.config.settings import DataSettings
-from smallforge.data.cache.spool import CONVERSATION, FILE, Side, Spool
+from smallforge.data.cache.spool import CONVERSATION, FILE, GROUP, Side, Spool
+from smallforge.data.cache.validation_size import validation_rows
 from smallforge.data.readers.sources import Source
 from smallforge.data.stored import VAL_BYTES, VAL_FRACTION
 from smallforge.system.console import megabytes
@@ -105,10 +106,17 @@ def _hold_out(main: Spool, source: Source, data: DataSettings, files: ExitStack)
             if (fixed.is_text, fixed.group_kinds) == (main.is_text, main.group_kinds)
             else main
         )
-    held.hold_out(data.val_fraction or min(VAL_FRACTION, VAL_BYTES / held.bytes))
+    held.hold_out(data.val_fraction or min(_default_share(held), VAL_BYTES / held.bytes))
     if held is not main:
         main.avoid(held)
     return held
+
+
+def _default_share(spool: Spool) -> float:
+    """Answers are scored by the row, so a small file of them has to give more than text does."""
+    if spool.data.reader_version > 2 and spool.kinds.keys() & {CONVERSATION, GROUP}:
+        return validation_rows(spool.kinds.total()) / spool.kinds.total()
+    return VAL_FRACTION
 
 
 def _leave_out(main: Spool, digests: set[int], name: str) -> list[str]:
