@@ -104,7 +104,7 @@ def test_a_metric_chooses_the_best_weights_and_eval_agrees_with_it(models, text)
     scores = run.evaluate(
         score=lambda prompt, answer, reference: len(answer) + (prompt[:3] == "<b>")
     )
-    assert (scores["exact_match"], scores["score"], scores["rows"]) == (1, 9, 5)
+    assert (scores["exact_match"], scores["score"], scores["rows"]) == (1, 9, 20)
     with pytest.raises(smallforge.InputError, match="no prompts with answers"):
         run.evaluate(text, answers=True)
     with pytest.raises(smallforge.InputError, match="no score of text"):
@@ -144,3 +144,15 @@ def test_models_with_other_tokenizers_are_compared_in_bits_a_byte(trained):
     assert scores["verdict"] == ("worse" if difference > 0 else "better")
     own = smallforge.load(trained).evaluate(against="hub")
     assert own["against"]["bpb"] == pytest.approx(scores["bpb"], rel=0.05)
+
+
+@pytest.mark.parametrize("rows", [3, 5, 12, 40])
+def test_the_interval_holds_zero_exactly_when_the_verdict_is_inconclusive(rows):
+    generator = np.random.default_rng(rows)
+    for gain in (-1, -0.4, 0.35, 0.6, 3):
+        other = generator.normal(5, 1, rows)
+        own = other + gain + generator.normal(0, 1, rows)
+        found = judge(Tally.mean_of(own), Tally.mean_of(other))
+        low, high = found["difference_interval"]
+        assert low <= found["difference"] <= high
+        assert (low <= 0 <= high) == (found["verdict"] == "inconclusive")

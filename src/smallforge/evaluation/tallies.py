@@ -104,11 +104,25 @@ def judge(own: Tally, other: Tally) -> dict[str, Any]:
         found["verdict"] = "better" if (difference < 0) == own.lower_is_better else "worse"
     draws = _draws(len(ours))
     spread = [score(x) - score(y) for x, y in zip(draws @ ours, draws @ theirs, strict=True)]
-    return found | {
-        "difference": difference,
-        "difference_interval": _middle(spread),
-        "p_value": p_value,
-    }
+    is_decided = found["verdict"] != "inconclusive"
+    interval = _agreeing(_middle(spread), difference, by_chance, is_decided)
+    return found | {"difference": difference, "difference_interval": interval, "p_value": p_value}
+
+
+def _agreeing(
+    interval: list[float], difference: float, by_chance: Sums, is_decided: bool
+) -> list[float]:
+    """The bootstrap's interval, which leaves out zero only if the test decides.
+
+    Where the two disagree, the end that is nearer to zero comes from the test. It lies as far from
+    the difference as chance goes at the test's level.
+    """
+    low, high = interval
+    if is_decided != (low <= 0 <= high) or math.isnan(difference):
+        return interval
+    reach = float(np.sort(by_chance)[-int(LEVEL * (1 + _RESAMPLES))])
+    reach = reach if is_decided else max(abs(difference), reach)
+    return [difference - reach, high] if difference > 0 else [low, difference + reach]
 
 
 def shared_rows(own: Tally, other: Tally) -> tuple[Sums, Sums]:
