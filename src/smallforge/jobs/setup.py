@@ -27,10 +27,12 @@ from smallforge.runs.checkpoints import Checkpoint, save_weights
 from smallforge.runs.custom_code import keep_code
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.loading.assembly import assemble, held_precision, spec_of_run
-from smallforge.runs.loading.bases import open_base
+from smallforge.runs.loading.bases import Base, open_base
+from smallforge.runs.loading.stacked import smallest_copy
 from smallforge.runs.loading.training_data import reload_corpus
 from smallforge.runs.record import RunRecord
 from smallforge.runs.scored_text import overlap_warning, scored_text
+from smallforge.runs.tensors import Tensors
 from smallforge.runs.training_code import keep_training_code, trusted_training_code
 from smallforge.system.accelerator import Accelerator
 from smallforge.system.clock import awake
@@ -62,9 +64,8 @@ def begin(request: Request, folder: RunFolder, accelerator: Accelerator, hooks: 
     draft, facts = gather_facts(request, accelerator, hooks.code)
     refuse_different_data(facts.corpus.fingerprint, accelerator)
     fewest = 0 if hooks.trial is None else _EVALUATIONS_TO_PRUNE
-    planner = Planner(
-        facts, accelerator, hooks.started, hooks.check, _keeper(folder, accelerator), fewest
-    )
+    keeper = _keeper(folder, accelerator, facts.base, facts.corpus.vocabulary)
+    planner = Planner(facts, accelerator, hooks.started, hooks.check, keeper, fewest)
     plan, (model, origin) = planner.plan(draft)
     settings, corpus, estimates = plan.settings, facts.corpus, plan.estimates
     accelerator.set_precision(settings.training.precision)
@@ -109,8 +110,15 @@ def _store(folder: RunFolder, settings: Settings) -> None:
     consent.sign(folder, settings)
 
 
-def _keeper(folder: RunFolder, accelerator: Accelerator) -> KeepBase:
-    return lambda weights: None if accelerator.rank else save_weights(folder.base, weights)
+def _keeper(
+    folder: RunFolder, accelerator: Accelerator, base: Base | None, vocabulary: Vocabulary
+) -> KeepBase:
+    def keep(weights: Tensors) -> None:
+        if accelerator.rank == 0:
+            earlier = base.adapters if base else None
+            save_weights(folder.base, *smallest_copy(weights, vocabulary.size, earlier))
+
+    return keep
 
 
 def _seconds_left(minutes: float, hooks: Hooks, accelerator: Accelerator) -> float:
@@ -154,7 +162,8 @@ def reopen(
         settings = extension.with_more_minutes(settings, spent)
     torch.manual_seed(settings.training.seed)
     if checkpoint is None and settings.base.path:  # the first weights have to be made again
-        base, keeper = open_base(settings, hooks.code), _keeper(folder, accelerator)
+        base = open_base(settings, hooks.code)
+        keeper = _keeper(folder, accelerator, base, vocabulary)
         spec = facts.task.spec_for(base.spec or facts.spec, facts.corpus, settings)
         model, _ = build_first(settings, spec, vocabulary, base, accelerator, keeper)
     else:

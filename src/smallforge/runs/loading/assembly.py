@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from pydantic import ValidationError
 
 from smallforge.config.model_names import names_code
 from smallforge.config.settings import Settings
@@ -20,6 +21,7 @@ from smallforge.models.subclasses import stored_spec
 from smallforge.runs.checkpoints import list_checkpoints
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import WEIGHTS, RunFolder
+from smallforge.runs.loading.stacked import Beneath
 from smallforge.runs.record import Origin, RunRecord
 from smallforge.runs.tensors import Damaged, Tensors, checksum, load_into, read_tensors, weights_of
 from smallforge.system.accelerator import Accelerator
@@ -77,8 +79,30 @@ def assemble(
         model = pretrained
     else:
         model = spec.build(settings, vocabulary)
-        load_into(weights_of(model.core), read_tensors(folder.base)[0], folder.base)
+        _load_stored_base(weights_of(model.core), folder, settings, spec, vocabulary)
     return adapt(model, settings, vocabulary, origin, device, held)
+
+
+def _load_stored_base(
+    own: Tensors, folder: RunFolder, settings: Settings, spec: ModelSpec, vocabulary: Vocabulary
+) -> None:
+    """Load the frozen weights in `base/`. If it holds an earlier run's adapters, merge those."""
+    tensors, note = read_tensors(folder.base)
+    if note is None:
+        load_into(own, tensors, folder.base)
+        return
+    try:
+        beneath = Beneath.model_validate(note)
+    except ValidationError:
+        beneath = None
+    if not (beneath and beneath.lora.enabled and beneath.origin.base_checksum):
+        raise Damaged(f"{folder.base} does not name the model that its adapters belong to.")
+    base = settings.base.model_copy(update={"path": beneath.base})
+    earlier = settings.model_copy(update={"base": base, "lora": beneath.lora})
+    model = assemble(folder, earlier, spec, vocabulary, beneath.origin, torch.device("cpu"))
+    load_into(stored_tensors(model, earlier), tensors, folder.base)
+    merged = merged_weights(model.core)
+    load_into(own, {name: merged[name] for name in own.keys() & merged.keys()}, folder.base)
 
 
 def _encoder_on_its_base(folder: RunFolder, settings: Settings, origin: Origin) -> Encoder:

@@ -24,8 +24,9 @@ from smallforge.models.subclasses import with_shape_as_built
 from smallforge.runs.checkpoints import best_note
 from smallforge.runs.custom_code import CustomCode, trusted_settings
 from smallforge.runs.folder import RunFolder
-from smallforge.runs.loading.assembly import find_weights, open_run
+from smallforge.runs.loading.assembly import Loaded, find_weights, open_run, stored_tensors
 from smallforge.runs.loading.licences import stated_licence
+from smallforge.runs.loading.stacked import Beneath, EarlierAdapters
 from smallforge.runs.loading.weight_files import CUSTOM_CLASS, SUFFIXES, read_weights
 from smallforge.runs.record import Origin
 from smallforge.runs.tensors import (
@@ -55,6 +56,8 @@ class Base:
     licence: str | None = None
     revision: str | None = None
     """Its commit, if `transformers` loaded it from the Hub."""
+    adapters: EarlierAdapters | None = None
+    """The earlier run's, if a LoRA run can store them in place of its merged weights."""
 
     def __post_init__(self) -> None:
         self.vocab_size = self.vocabulary.size if self.vocabulary else None
@@ -71,16 +74,23 @@ def open_base(settings: Settings, code: CustomCode, *, to_use: bool = False) -> 
         path = _fetch(name) or path
     dropout = settings.model.options.get("dropout", 0.0)
     if RunFolder(find_weights(path)[0]).holds_run:
-        run = open_run(path, torch.device("cpu"), code).merged()
+        adapted = open_run(path, torch.device("cpu"), code)
+        run = adapted.merged()
         earlier = trusted_settings(run.folder, run.settings, code)
         earlier = with_shape_as_built(earlier) if code.module is None else earlier
         pretrained = run.model if isinstance(run.model, HuggingFaceModel) else None
         if pretrained and not isinstance(pretrained, Encoder):
             pretrained = wrap(pretrained.core, dropout)
         weights, loss = weights_of(run.model.core), best_note(run.folder).get("val_loss")
-        licence = run.record.base_licence
         return Base(
-            name, weights, run.vocabulary, earlier, pretrained, val_loss=loss, licence=licence
+            name,
+            weights,
+            run.vocabulary,
+            earlier,
+            pretrained,
+            val_loss=loss,
+            licence=run.record.base_licence,
+            adapters=_adapters_of(adapted, weights) if settings.lora.enabled else None,
         )
     if path.is_file():
         beside = path.with_name("tokenizer.json")
@@ -121,6 +131,18 @@ def open_base(settings: Settings, code: CustomCode, *, to_use: bool = False) -> 
         licence=licence,
         revision=revision,
     )
+
+
+def _adapters_of(run: Loaded, merged: Tensors) -> EarlierAdapters | None:
+    """A base in a folder may move, and 4-bit weights may differ by device, so neither serves."""
+    record, settings = run.record, run.settings
+    is_pinned = record.base_checksum and record.base_revision
+    if not is_pinned or settings.lora.quantize or run.spec.is_encoder:
+        return None
+    origin = Origin(**{name: getattr(record, name) for name in Origin.model_fields})
+    beneath = Beneath(base=settings.base.path or "", lora=settings.lora, origin=origin)
+    tensors = stored_tensors(run.model, settings)
+    return EarlierAdapters(tensors, beneath, run.vocabulary.size, checksum(merged))
 
 
 def _may_be_encoder(settings: Settings) -> bool:
