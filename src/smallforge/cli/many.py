@@ -1,5 +1,6 @@
-"""`--input` of generate and chat, which writes a JSON line for each prompt in a file."""
+"""The flags for reading `--input`, and the JSON lines with which generate and chat answer it."""
 
+import inspect
 import json
 from collections.abc import Callable
 from dataclasses import asdict
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from smallforge.cli import output
+from smallforge.cli.options import Command, in_place_of
 from smallforge.config.settings import DataSettings
 from smallforge.system.errors import InputError
 
@@ -43,6 +45,31 @@ Sheet = Annotated[
 ]
 Encoding = Annotated[str, typer.Option(help="The encoding of --input.", rich_help_panel=_PANEL)]
 BatchSize = Annotated[int, typer.Option(min=1, help="Prompts at a time.", rich_help_panel=_PANEL)]
+Reading = dict[str, Any]
+_READING = {
+    "prompt_column": (Column, None),
+    "prompt_template": (Template, None),
+    "no_header": (NoHeader, False),
+    "sheet": (Sheet, None),
+    "encoding": (Encoding, "utf-8"),
+}
+
+
+def with_reading_flags(command: Command) -> Command:
+    """Add the flags for reading `--input`. The command's `reading` gets those that are set."""
+    signature = inspect.signature(command)
+    parameters = list(signature.parameters.values())
+    at = parameters.index(reading := signature.parameters["reading"])
+    parameters[at : at + 1] = [
+        reading.replace(name=name, annotation=kind, default=default)
+        for name, (kind, default) in _READING.items()
+    ]
+
+    def call(**values: Any) -> None:
+        given = {name: value for name in _READING if (value := values.pop(name, None))}
+        command(reading=given, **values)
+
+    return in_place_of(command, call, parameters)
 
 
 def check(file: Path, prompt: str | None) -> None:

@@ -111,12 +111,17 @@ def with_flags(panels: dict[str, str]) -> Callable[[Command], Command]:
                 typed[name] = Specs(typed[name])
             command(**typed)
 
-        call.__name__, call.__doc__ = command.__name__, command.__doc__
-        call.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        call.__annotations__ = {p.name: p.annotation for p in own + added}
-        return call
+        return in_place_of(command, call, own + added)
 
     return decorate
+
+
+def in_place_of(command: Command, call: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Make the parser take `call` for the command, with these flags."""
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {each.name: each.annotation for each in parameters}
+    return call
 
 
 def _flag(name: str, panel: str) -> inspect.Parameter:

@@ -16,17 +16,15 @@ from smallforge.system.errors import InputError
 
 
 @with_flags(options.SAMPLING)
+@many.with_reading_flags
 def chat(
     run: RunPath,
     prompt: Annotated[str | None, typer.Option(help="Answer this one message, and stop.")] = None,
     system: options.System = None,
     schema: options.Schema = None,
     file: many.Input = None,
-    prompt_column: many.Column = None,
-    prompt_template: many.Template = None,
-    no_header: many.NoHeader = False,
-    sheet: many.Sheet = None,
-    encoding: many.Encoding = "utf-8",
+    *,
+    reading: many.Reading,
     batch_size: many.BatchSize = 64,
     device: Device = "auto",
     json: Json = False,
@@ -41,15 +39,7 @@ def chat(
         with output.working():
             loaded = api.load(run, device=device, trust_code=trust_code)
             each = loaded.conversation(system, schema=schema)
-        prompts = many.read(
-            file,
-            loaded.settings.data,
-            prompt_column=prompt_column,
-            prompt_template=prompt_template,
-            no_header=no_header,
-            sheet=sheet,
-            encoding=encoding,
-        )
+        prompts = many.read(file, loaded.settings.data, **reading)
         many.answer(
             prompts,
             lambda some, draw: each.answer_each(some, loaded.sampling(**draw), batch_size),

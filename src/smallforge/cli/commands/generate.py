@@ -11,16 +11,14 @@ from smallforge.cli.options import Device, Json, RunPath, TrustCode, with_flags
 
 
 @with_flags(options.SAMPLING | options.CHECKPOINT)
+@many.with_reading_flags
 def generate(
     run: RunPath,
     prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
     schema: options.Schema = None,
     file: many.Input = None,
-    prompt_column: many.Column = None,
-    prompt_template: many.Template = None,
-    no_header: many.NoHeader = False,
-    sheet: many.Sheet = None,
-    encoding: many.Encoding = "utf-8",
+    *,
+    reading: many.Reading,
     batch_size: many.BatchSize = 64,
     device: Device = "auto",
     json: Json = False,
@@ -34,15 +32,7 @@ def generate(
         many.check(file, prompt or None)
         with output.working():
             loaded = api.load(run, device=device, trust_code=trust_code, **described)
-        prompts = many.read(
-            file,
-            loaded.settings.data,
-            prompt_column=prompt_column,
-            prompt_template=prompt_template,
-            no_header=no_header,
-            sheet=sheet,
-            encoding=encoding,
-        )
+        prompts = many.read(file, loaded.settings.data, **reading)
         many.answer(
             prompts,
             lambda some, draw: loaded.complete(some, batch_size=batch_size, **draw),

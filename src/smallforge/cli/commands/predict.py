@@ -11,6 +11,7 @@ from smallforge.cli.options import Device, Json, TrustCode
 from smallforge.system.console import printable
 
 
+@many.with_reading_flags
 def predict(
     run: Annotated[
         str, typer.Argument(metavar="MODEL", help="A run, an export, a GGUF file or a Hub model.")
@@ -27,11 +28,8 @@ def predict(
     max_new_tokens: Annotated[
         int | None, typer.Option(help="The longest answer; 256 unless the run needs more.")
     ] = None,
-    prompt_column: many.Column = None,
-    prompt_template: many.Template = None,
-    no_header: many.NoHeader = False,
-    sheet: many.Sheet = None,
-    encoding: many.Encoding = "utf-8",
+    *,
+    reading: many.Reading,
     batch_size: many.BatchSize = 64,
     device: Device = "auto",
     json: Json = False,
@@ -61,14 +59,10 @@ def predict(
             schema=schema,
             max_new_tokens=max_new_tokens,
             batch_size=batch_size,
-            prompt_column=prompt_column,
-            prompt_template=prompt_template,
-            no_header=no_header or None,
-            sheet=sheet,
-            encoding=encoding,
             device=device,
             trust_code=trust_code,
             on_row=take,
+            **reading,
         )
     if json:
         where = {"output": str(kept)} if kept else {"predictions": rows}
