@@ -3,8 +3,9 @@
     python benchmarks/labels.py FOLDER [--minutes 3] [--rows-per-label N] [--methods A,B]
 
 FOLDER has train.csv and test.csv, each with a header, the text and the label. smallforge gets only
-the data and the minutes. The Trainer and SetFit first time a few steps, which is not counted, and
-then take as many steps as fit in the minutes after their imports. SetFit is not a dependency:
+the data and the minutes. The Trainer trains until the minutes are up, with a learning rate that
+follows the clock. SetFit first times a few steps, which is not counted, and then takes as many
+steps as fit in the minutes after its imports. SetFit is not a dependency:
 install it with `pip install --no-deps --target DIR setfit sentence-transformers evaluate`, and put
 DIR on PYTHONPATH.
 """
@@ -21,6 +22,7 @@ from harness import python, say, smallforge
 
 STARTED = time.perf_counter()
 TRIAL_STEPS = 8
+TRAINER_LR, TRAINER_HEAD_LR, WARMUP_SHARE = 2e-4, 5e-3, 0.06
 
 
 def read(path: Path) -> list[list[str]]:
@@ -55,7 +57,9 @@ def tfidf(rows, base, scratch):
 
 
 def trainer(rows, base, scratch):
-    """A stock classifier, in batches of 32 texts of like length, at a learning rate of 2e-4."""
+    """A stock classifier, in batches of 32 texts of like length. Its new output layer learns faster
+    than the rest. The learning rate warms up, and then falls to zero as the time runs out."""
+    import torch
     import transformers as hf
 
     from smallforge.system.accelerator import has_native_bf16
@@ -63,15 +67,31 @@ def trainer(rows, base, scratch):
     labels, tokenizer = sorted({label for _, label in rows}), hf.AutoTokenizer.from_pretrained(base)
     data = [dict(tokenizer(t, truncation=True), label=labels.index(label)) for t, label in rows]
 
-    def train(steps):
+    def train(deadline):
         model = hf.AutoModelForSequenceClassification.from_pretrained(
             base, id2label=dict(enumerate(labels))
         )
+        body = set(model.base_model.parameters())
+        groups = [
+            {"params": list(model.base_model.parameters()), "lr": TRAINER_LR},
+            {"params": [p for p in model.parameters() if p not in body], "lr": TRAINER_HEAD_LR},
+        ]
+        optimizer, began = (
+            torch.optim.AdamW(groups, weight_decay=0, fused=True),
+            time.perf_counter(),
+        )
+
+        def by_the_clock(step):
+            used = (time.perf_counter() - began) / (deadline - began)
+            return max(min(used / WARMUP_SHARE, (1 - used) / (1 - WARMUP_SHARE)), 0)
+
+        class Deadline(hf.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                control.should_training_stop = time.perf_counter() >= deadline
+
         arguments = hf.TrainingArguments(
             scratch,
-            max_steps=steps,
-            learning_rate=2e-4,
-            warmup_steps=steps // 16,
+            max_steps=10**7,
             per_device_train_batch_size=32,
             train_sampling_strategy="group_by_length",
             use_cpu=True,
@@ -79,9 +99,16 @@ def trainer(rows, base, scratch):
             save_strategy="no",
             report_to=[],
         )
-        hf.Trainer(model, arguments, train_dataset=data, processing_class=tokenizer).train()
+        done = hf.Trainer(
+            model,
+            arguments,
+            train_dataset=data,
+            processing_class=tokenizer,
+            callbacks=[Deadline()],
+            optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, by_the_clock)),
+        ).train()
         classify = hf.pipeline("text-classification", model.eval(), tokenizer=tokenizer)
-        return lambda texts: [each["label"] for each in classify(texts, batch_size=32)]
+        return done.global_step, lambda texts: [e["label"] for e in classify(texts, batch_size=32)]
 
     return train
 
@@ -109,9 +136,12 @@ def run_peer(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         train = PEERS[options.peer](read(options.train), options.base, scratch)
         imports, is_timed = time.perf_counter() - STARTED, options.peer != "tfidf"
-        steps = steps_that_fit(train, 60 * options.minutes) if is_timed else None
+        steps = steps_that_fit(train, 60 * options.minutes) if options.peer == "setfit" else None
         began = time.perf_counter()
-        predict = train(steps)
+        if options.peer == "trainer":
+            steps, predict = train(STARTED + 60 * options.minutes)
+        else:
+            predict = train(steps)
         trained, test = time.perf_counter(), read(options.folder / "test.csv")
         answers = predict([text for text, _ in test])
     seconds = imports + (trained if is_timed else time.perf_counter()) - began
