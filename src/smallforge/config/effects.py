@@ -3,7 +3,6 @@
 It is a warning and no error, because programs that pass them have to keep working.
 """
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from smallforge.config.request import Request
 from smallforge.config.scopes import ALWAYS, Scope
 from smallforge.config.settings import Settings
 from smallforge.system.console import log
+from smallforge.system.peers import process_count
 
 Situation = Mapping[str, Any]
 """What is known, by the names in `Condition.fact`. A condition on anything else holds."""
@@ -25,7 +25,7 @@ def scope_of(key: str) -> Scope:
 
 
 def machine_situation() -> dict[str, Any]:
-    return {"several_processes": os.environ.get("WORLD_SIZE", "1") != "1"}
+    return {"several_processes": process_count() > 1}
 
 
 def situation_of(settings: Settings) -> dict[str, Any]:

@@ -44,14 +44,22 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         log.info("%s\n", describe_run(ready, folder))
     observer = Observer(ready) if hooks.overview and loop.accelerator.rank == 0 else None
     accelerate(loop)
-    saving = Saving(folder)
+    saving = Saving(folder, has_work)
     trimming = [_Trimming(folder, _asked_for_checkpoints(loop, record))] if has_work else []
     outside = (make(loop, folder) if make else []) + _hooked(hooks, rows)
     try:
         with saving.catching_signals(), progress("Training") as update:
-            is_new, ahead = not loop.state.step, partial(_upcoming, loop)
-            start = Start(loop.model, loop.settings, folder, loop.accelerator, is_new, ahead)
-            loop.task.start(start._replace(corpus=ready.corpus, deadline=deadline))
+            start = Start(
+                loop.model,
+                loop.settings,
+                folder,
+                loop.accelerator,
+                is_new=not loop.state.step,
+                upcoming=partial(_upcoming, loop),
+                corpus=ready.corpus,
+                deadline=deadline,
+            )
+            loop.task.start(start)
             try_compiled(loop)
             shown = callbacks.Progress(
                 update, loop, warns=record.sources.get("output.show") != "recipe"
@@ -72,7 +80,7 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
             f"Out of memory at step {loop.state.step + 1}. {advice.against_full_memory(loop)}"
         ) from None
     loop.accelerator.gather(None)  # the files are whole before any rank reads them
-    if not math.isfinite(loop.row.get("val_loss", 0)):
+    if _has_diverged(loop):
         raise callbacks.Diverged(
             f"The last validation loss of {folder.path} is not finite. "
             + advice.against_divergence(loop)
@@ -96,9 +104,12 @@ class _Trimming(Callback):
         self.folder, self.keep_older = folder, keep_older
 
     def on_end(self, loop: Loop) -> None:
-        has_diverged = not math.isfinite(loop.row.get("val_loss", 0))
-        if loop.accelerator.rank == 0 and not has_diverged:
+        if loop.accelerator.rank == 0 and not _has_diverged(loop):
             trim_finished(self.folder, keep_older=self.keep_older)
+
+
+def _has_diverged(loop: Loop) -> bool:
+    return not math.isfinite(loop.row.get("val_loss", 0))
 
 
 def _asked_for_checkpoints(loop: Loop, record: RunRecord) -> bool:

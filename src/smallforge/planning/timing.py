@@ -10,6 +10,7 @@ from smallforge.models.kernels import choose_kernels
 from smallforge.models.language_model import LanguageModel
 from smallforge.planning.facts import Facts, Speed
 from smallforge.planning.rules.defaults import may_split
+from smallforge.runs.tensors import restoring
 from smallforge.system.accelerator import Accelerator
 from smallforge.training.loop import Loop
 
@@ -33,7 +34,6 @@ def measure_speed(
     endless = dict.fromkeys(("max_steps", "max_tokens", "epochs"))
     training = settings.training.model_copy(update=endless)
     trial = settings.model_copy(update={"optimizer": still, "training": training})
-    buffers = [(tensor, tensor.to("cpu", copy=True)) for tensor in kept]
     examples = facts.examples(trial)
     # A shape that is ours to choose should fit as it is.
     splits = bool(facts.base) and may_split(settings, settings.source, accelerator.ranks)
@@ -43,13 +43,12 @@ def measure_speed(
     loop = Loop(plan, model, facts.task, examples, facts.corpus.vocabulary, alone)
     choose_kernels(model, accelerator.device)
     times: list[float] = []
-    while all(accelerator.gather(_needs_more(times, seconds_left))):
-        started = time.perf_counter()
-        loop.train_step()
-        alone.synchronize()
-        times.append(time.perf_counter() - started)
-    for buffer, before in buffers:
-        buffer.copy_(before)
+    with restoring(kept):
+        while all(accelerator.gather(_needs_more(times, seconds_left))):
+            started = time.perf_counter()
+            loop.train_step()
+            alone.synchronize()
+            times.append(time.perf_counter() - started)
     warm = sorted(times[1:] or times)
     weights = sum(4 * weight.numel() for weight in model.parameters() if weight.requires_grad)
     speed = Speed(

@@ -2,7 +2,8 @@
 
 import errno
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,16 @@ def read_note(path: Path) -> Any:
             return json.loads((file.metadata() or {}).get(_KEY, "{}")).get("note")
     except (SafetensorError, OSError, ValueError):
         return None
+
+
+@contextmanager
+def restoring(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Give the tensors their present values again afterwards. The copies wait on the CPU."""
+    kept = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
+    yield
+    with torch.no_grad():
+        for tensor, before in kept:
+            tensor.copy_(before)
 
 
 def weights_of(module: nn.Module) -> Tensors:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from smallforge.system.console import log
 from smallforge.system.errors import InputError, first_line
+from smallforge.system.peers import process_count
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -82,7 +83,7 @@ class Accelerator:
             )
             torch.cuda.set_device(self.device)
             torch.set_float32_matmul_precision("high")
-        if _ranks() > 1:
+        if process_count() > 1:
             if not dist.is_initialized():
                 with _native_output_as_progress():
                     dist.init_process_group(
@@ -160,7 +161,7 @@ def pick_device(name: str) -> torch.device:
         )
     if (name == "auto" or kind == "cuda") and (problem := cuda_problem(int(index or 0))):
         # One rank that went to the CPU would leave the others waiting for it.
-        if kind == "cuda" and (name != "auto" or _ranks() > 1):
+        if kind == "cuda" and (name != "auto" or process_count() > 1):
             raise InputError(f"{problem} To go on without it, pass --device cpu.")
         _warn_once(f"Using the CPU. {problem}")
         return torch.device("cpu")
@@ -192,10 +193,6 @@ def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", "1"))
-
-
 @contextmanager
 def _native_output_as_progress() -> Iterator[None]:
     """In torch 2.10 gloo announces its peers on standard output, which is for results."""
@@ -210,7 +207,7 @@ def _native_output_as_progress() -> Iterator[None]:
 
 def _refuse_sharing(device: torch.device) -> None:
     """Each process of `torchrun` needs a GPU of its own."""
-    if device.type == "mps" and _ranks() > 1:
+    if device.type == "mps" and process_count() > 1:
         raise InputError(
             "torchrun cannot share a Mac's one GPU among processes. Start smallforge without "
             "torchrun, or pass --device cpu."

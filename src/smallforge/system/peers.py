@@ -22,9 +22,14 @@ _FINISHED = b"finished"
 _BROKEN_LINK = ("closed by peer", "reset by peer", "Broken pipe", "Timed out waiting", "NCCL")
 
 
+def process_count() -> int:
+    """How many processes `torchrun` has started for this run, on all machines together."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def spans_machines() -> bool:
-    ranks = os.environ.get("WORLD_SIZE", "1")
-    return os.environ.get("LOCAL_WORLD_SIZE", ranks) != ranks and ranks != "1"
+    ranks = process_count()
+    return ranks > 1 and int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) != ranks
 
 
 @contextmanager
@@ -34,10 +39,9 @@ def watching_peers(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        is_shared = os.environ.get("WORLD_SIZE", "1") != "1"
-        if not (is_shared and any(words in str(error) for words in _BROKEN_LINK)):
+        cause = next((words for words in _BROKEN_LINK if words in str(error)), None)
+        if cause is None or process_count() == 1:
             raise
-        cause = next(words for words in _BROKEN_LINK if words in str(error))
         detail = str(error).strip() if cause == "NCCL" else cause.lower()
         raise SmallforgeError(
             f"The connection to another process of this run broke ({detail}). {advice()}"
@@ -57,7 +61,7 @@ class _Heartbeat:
             raise InputError(f"{TIMEOUT_VARIABLE} must be a whole number of seconds, at least 3.")
         self._seconds, self._advice = int(seconds), advice
         self._rank = int(os.environ["RANK"])
-        self._peer = (self._rank + 1) % int(os.environ["WORLD_SIZE"])
+        self._peer = (self._rank + 1) % process_count()
         self._seen: bytes | None = None
         self._finishing, self.stopped = threading.Event(), threading.Event()
         # A call to the store can hang on a cut link, so a second thread keeps the time.

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from smallforge.layers.cache import Cache
+from smallforge.runs.tensors import restoring
 from smallforge.system.console import log
 from smallforge.system.errors import first_line
 from smallforge.training.loop import Loop
@@ -48,24 +49,20 @@ def try_compiled(loop: Loop) -> None:
     accelerator, objective, failure = loop.accelerator, loop.objective, None
     if isinstance(objective, DistributedDataParallel):
         objective = objective.module  # a failure inside DDP would leave the ranks out of step
-    batch = loop.loader.in_pieces(loop.state.step, loop.state.pieces).batches[0]
-    batch = batch.placed(accelerator, loop.vocabulary.pad_id, loop.loader.examples.seq_len)
+    _, [batch, *_] = loop.fetch(loop.state.step)
     cache = Cache() if loop.settings.training.carry_state else None
     random_state = accelerator.random_state()
-    buffers = [(buffer, buffer.clone()) for buffer in loop.model.buffers()]
-    try:
-        with accelerator.autocast():
-            loss = objective(batch, cache, False)[0]
-        loss.backward()
-    except TorchDynamoException as error:
-        failure = first_line(error)
-    except torch.OutOfMemoryError:
-        pass  # the first step meets it again, and the loop knows what to do
+    with restoring(loop.model.buffers()):
+        try:
+            with accelerator.autocast():
+                loss = objective(batch, cache, False)[0]
+            loss.backward()
+        except TorchDynamoException as error:
+            failure = first_line(error)
+        except torch.OutOfMemoryError:
+            pass  # the first step meets it again, and the loop knows what to do
     loop.optimizer.zero_grad()
     accelerator.set_random_state(random_state)
-    with torch.no_grad():
-        for buffer, before in buffers:
-            buffer.copy_(before)
     if failures := [each for each in accelerator.gather(failure) if each]:
         log.warning("Compiling failed, so the run goes on without it: %s", failures[0])
         for part in compiled:

@@ -135,7 +135,7 @@ class Loop:
         if self.accelerator.runs_ahead:
             self.optimizer.scale_gradients(scale)
             self.optimizer.step(*factors, skip)
-            self._fetched = {number + 1: self._fetch(number + 1)}
+            self._fetched = {number + 1: self.fetch(number + 1)}
         elif not skip:
             self.optimizer.scale_gradients(scale.item())
             self.optimizer.step(*factors)
@@ -145,7 +145,7 @@ class Loop:
     def _gradients(self, number: int) -> tuple[Step, dict[str, Tensor], dict[str, Tensor]]:
         """Compute the gradients. If memory runs out, smaller pieces give the same update."""
         while True:
-            step, batches = self._fetched.get(number) or self._fetch(number)
+            step, batches = self._fetched.get(number) or self.fetch(number)
             try:
                 return step, *self._accumulate(step, batches, self._next_is_logged())
             except (RuntimeError, MemoryError) as error:
@@ -183,7 +183,8 @@ class Loop:
         on_all_ranks = accelerator.sum(torch.stack([*metrics.values()]))
         return dict(zip(metrics, on_all_ranks, strict=True)), statistics
 
-    def _fetch(self, number: int) -> tuple[Step, list[Batch]]:
+    def fetch(self, number: int) -> tuple[Step, list[Batch]]:
+        """That step, and its micro-batches on the device."""
         step = self.loader.in_pieces(number, self.state.pieces)
         pad_id, longest = self.vocabulary.pad_id, self.loader.examples.seq_len
         return step, [batch.placed(self.accelerator, pad_id, longest) for batch in step.batches]

@@ -106,13 +106,12 @@ def _step_of(weights: Path) -> int | None:
 class Saving(Callback):
     """Writes checkpoints. It follows the callbacks that change the state, so a step is whole."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, has_work: bool = True) -> None:
+        """`has_work` is false for a run that had finished before this command."""
+        self.folder, self.has_work = folder, has_work
         self.signal_number = 0
-        self._has_stepped = False
 
     def on_step(self, loop: Loop) -> None:
-        self._has_stepped = True
         number = max(loop.accelerator.gather(self.signal_number or _SIGPIPE * pipe_closed.is_set()))
         periodic = loop.every(loop.settings.output.save_every) and not loop.state.bad_streak
         if loop.done or periodic or number:
@@ -127,7 +126,7 @@ class Saving(Callback):
 
     def on_end(self, loop: Loop) -> None:
         # Writing a finished run's weights again would undo the link that saves their space.
-        write = self._has_stepped or _step_of(self.folder.final) != loop.state.step
+        write = self.has_work or _step_of(self.folder.final) != loop.state.step
         keep_weights(loop, self.folder.final, {"step": loop.state.step}, write=write)
 
     @contextmanager
