@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import shutil
 import sys
 import threading
 import types
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import TINY, log_of
 from huggingface_hub import constants
+from safetensors.torch import load_file
 from tiny_families import save_family
 
 import smallforge
@@ -118,3 +121,26 @@ def test_the_kaggle_secret_opens_a_gated_model(served, text, monkeypatch):
     smallforge.export("run", "adapter", adapter=True)
     files = [file for top in ("run", "adapter") for file in Path(top).rglob("*") if file.is_file()]
     assert not any(SECRET.encode() in file.read_bytes() for file in files)
+
+
+def test_lora_on_a_lora_run_keeps_its_adapters_and_no_merged_copy(served, text):
+    ids = torch.tensor([[5, 6, 7]])
+    smallforge.finetune(NAME, text, output_dir="tuned", lr=0.05, **SHORT)
+    first = smallforge.load("tuned").model(ids).logits
+    assert not torch.allclose(smallforge.load(NAME).model(ids).logits, first, atol=1e-3)
+    smallforge.finetune("tuned", text, output_dir="second", lr=1e-12, **SHORT)
+    kept = load_file("second/base/model.safetensors")
+    assert kept.keys() == load_file("tuned/best/model.safetensors").keys()
+    shutil.rmtree("tuned")
+    assert smallforge.resume("second", max_steps=2).steps == 2
+    torch.testing.assert_close(smallforge.load("second", merge=True).model(ids).logits, first)
+
+
+def test_resuming_from_the_hub_refuses_a_folder_with_another_run(served, trained, text, cli):
+    served.commits[SECOND] = trained
+    smallforge.train(text, output_dir="other", max_steps=1, **TINY | {"seq_len": 8})
+    outcome = cli("resume", NAME, output_dir="other", max_steps=2)
+    assert outcome.status == 2 and "another run" in outcome.err and "seq_len" in outcome.err
+    assert log_of("other")[-1]["step"] == 1
+    shutil.copytree(trained, "same")
+    assert smallforge.resume(NAME, output_dir="same", max_steps=61).steps == 61

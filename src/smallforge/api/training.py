@@ -231,7 +231,9 @@ def resume(
     """
     if downloads.names_repository(run):
         place = RunFolder(output_dir or Path("runs", Path(run).name))
-        if not place.record_file.exists():
+        if place.record_file.exists():
+            job.refuse_another_run(place, str(run))
+        else:
             Destination.new_folder(place.path)
         run = downloads.fetch_run(str(run), place.path)
     elif output_dir:

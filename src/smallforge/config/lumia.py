@@ -1,5 +1,6 @@
 """The config file of the original Lumia trainer, in smallforge's terms."""
 
+from collections.abc import Container
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -146,6 +147,15 @@ def _lengths(given: dict[str, Any]) -> dict[str, Any]:
     if given["data.hf_repo"]:  # a stream has no epochs
         return {"training.max_steps": steps(STREAM_MICRO_BATCHES)} | flat
     return flat | {"training.epochs": given["training.num_train_epochs"]}
+
+
+def without_ignored_epochs(
+    given: dict[str, Any], typed: Container[str], stored_epochs: float | None
+) -> dict[str, Any]:
+    """Released versions ignored a config's epochs beside `max_steps`, and their runs go on so."""
+    if given.get("training.max_steps") and not (stored_epochs or "training.epochs" in typed):
+        return {key: value for key, value in given.items() if key != "training.epochs"}
+    return given
 
 
 def _sources(given: dict[str, Any], repository: str | None) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
-from smallforge.config import effects
+from smallforge.config import effects, lumia
 from smallforge.config.layering import LIMITS, names_of
 from smallforge.config.model_names import names_code
 from smallforge.config.paths import absolute
@@ -21,10 +23,11 @@ from smallforge.runs import consent
 from smallforge.runs.custom_code import trusted_settings
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.training_code import trusted_training_code
+from smallforge.system import downloads
 from smallforge.system.console import log
 from smallforge.system.errors import CannotWrite, InputError, Interrupted, SmallforgeError
 from smallforge.system.files import quoted
-from smallforge.system.peers import watching_peers
+from smallforge.system.peers import process_count, watching_peers
 
 _How = Literal["start", "resume", "extend"]
 _MAY_CHANGE = (
@@ -44,7 +47,7 @@ _MAY_CHANGE = (
 
 
 def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    return os.environ.get("RANK", "0") == "0" or process_count() == 1
 
 
 def start(request: Request, hooks: Hooks) -> Result:
@@ -83,6 +86,23 @@ def refuse_folder(request: Request) -> None:
         folder.refuse_occupied()
     elif folder.record_file.is_file():
         _reopened(folder, _asked_anew(request, folder), {})
+
+
+def refuse_another_run(folder: RunFolder, repository: str) -> None:
+    """Refuse a folder unless its run has the data, model and settings of the one on the Hub."""
+    with TemporaryDirectory() as scratch:
+        pushed = RunFolder(scratch)
+        for file in (pushed.record_file, pushed.settings_file):
+            shutil.copyfile(downloads.fetch_file(repository, file.name), file)
+        records = [each.read_record() for each in (pushed, folder)]
+        changed = _changes(pushed.read_settings().flat(), folder.read_settings().flat())
+    if changed or len({(each.data, each.parameters, each.base_checksum) for each in records}) > 1:
+        raise InputError(
+            f"{folder.path} holds another run than {repository}: they differ in "
+            f"{', '.join(changed[:3]) or 'their data or base'}. Choose a new --output-dir, or "
+            f"continue the run that is there: {folder.resume_command}"
+        )
+    log.info("%s holds this run already, so it goes on from there.", folder.path)
 
 
 def resume(path: str | os.PathLike[str], overrides: Flat, hooks: Hooks) -> Result:
@@ -203,12 +223,20 @@ def _advising_on_memory(request: Request) -> Iterator[None]:
         ) from None
 
 
+def _changes(before: Flat, now: Flat) -> list[str]:
+    """The settings that differ, among those that a run has to keep."""
+    return [
+        key
+        for key in before | {key: None for key in now if key.startswith(("model.", "task."))}
+        if before.get(key) != now.get(key) and not key.startswith(_MAY_CHANGE + LIMITS)
+    ]
+
+
 def _refuse_changes(before: Flat, settings: Settings) -> None:
     now = settings.flat()
     changed = [
         f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-        for key in before | {key: None for key in now if key.startswith(("model.", "task."))}
-        if before.get(key) != now.get(key) and not key.startswith(_MAY_CHANGE + LIMITS)
+        for key in _changes(before, now)
     ]
     if changed:
         raise InputError(
@@ -226,8 +254,7 @@ def _asked_anew(request: Request, folder: RunFolder) -> Flat:
     if given.get("base.path"):  # a run spells these out in its own way once it has begun
         given = {k: v for k, v in given.items() if not k.startswith(("model.", "base.path"))}
     stored = folder.read_settings().training
-    if request.training.max_steps and not (stored.epochs or "training.epochs" in request.typed):
-        given.pop("training.epochs", None)  # released versions ignored Lumia's beside max_steps
+    given = lumia.without_ignored_epochs(given, request.typed, stored.epochs)
     if minutes := request.training.max_minutes:  # the run may have been given more since
         given["training.max_minutes"] = max(minutes, stored.max_minutes or 0)
     return given
