@@ -5,6 +5,7 @@ from smallforge.cli import process  # isort: skip  # first, because it notes the
 import gc
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Annotated
 
 import typer
@@ -85,10 +86,16 @@ def _root(
     """Train small language models, classifiers and translators on your own data."""
 
 
+@cache
+def _command() -> Callable[..., object]:
+    """Typer builds every command anew each time that `app` is called."""
+    return typer.main.get_command(app)
+
+
 def run(arguments: list[str] | None = None) -> int:
     """Carry out a command line, and return its exit status."""
     try:
-        app(arguments, prog_name="smallforge")
+        _command()(arguments, prog_name="smallforge")
     except SystemExit as ended:
         return int(ended.code or 0)
     except SmallforgeError as error:

@@ -1,6 +1,8 @@
 """YAML as people write it: `3e-4` is a number, `no` is a language, a repeated key is a mistake."""
 
 import re
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,31 @@ MAX_DEPTH = 20
 MAX_VALUES = 50_000
 
 
+class _TooLarge(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._sizes: dict[str | None, int] = {}
+        self._opened: list[tuple[str | None, int]] = []
+        self._count = 0
+
+    def get_event(self) -> yaml.Event:
+        """Count values as aliases would expand them. PyYAML builds none before the last event."""
+        event = super().get_event()
+        self._count += self._sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if isinstance(event, yaml.CollectionStartEvent):
+            self._opened.append((event.anchor, self._count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = self._opened.pop()
+            self._sizes[anchor] = self._count - before
+        if len(self._opened) > MAX_DEPTH or self._count > MAX_VALUES:
+            raise _TooLarge
+        return event
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -43,8 +68,11 @@ def parse_yaml(text: str, origin: str) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{origin} is longer than {MAX_CHARACTERS:,} characters.")
     try:
-        _refuse_large(text, origin)
-        return yaml.load(text, _Loader)
+        return deepcopy(_parsed(text))
+    except _TooLarge:
+        raise InputError(
+            f"{origin} is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values."
+        ) from None
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
@@ -52,22 +80,10 @@ def parse_yaml(text: str, origin: str) -> Any:
         raise InputError(f"{origin}{place} is not valid YAML: {problem}.") from None
 
 
-def _refuse_large(text: str, origin: str) -> None:
-    """Count values as aliases would expand them, without building any."""
-    sizes: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    count = 0
-    for event in yaml.parse(text, _Loader):
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            sizes[anchor] = count - before
-        if len(opened) > MAX_DEPTH or count > MAX_VALUES:
-            raise InputError(
-                f"{origin} is past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values."
-            )
+@lru_cache(maxsize=16)
+def _parsed(text: str) -> Any:
+    """PyYAML is slow, and one job reads a run's settings several times."""
+    return yaml.load(text, _Loader)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Collection
 from dataclasses import asdict, fields
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -60,6 +61,11 @@ def size_options(settings: ModelSettings, of: Architecture | None = None) -> dic
     return cls.sizes[size]
 
 
+@lru_cache
+def _validator(config_class: type[ModelConfig]) -> TypeAdapter[ModelConfig]:
+    return TypeAdapter(config_class)
+
+
 def configure(
     settings: ModelSettings,
     vocab_size: int,
@@ -76,7 +82,7 @@ def configure(
             raise InputError(f"{name} has no setting model.{key}. {hint}")
     values = size_options(settings, of) | {"context": seq_len} | settings.options
     try:
-        config = TypeAdapter(config_class).validate_python(
+        config = _validator(config_class).validate_python(
             values | {"vocab_size": vocab_size, "pad_id": pad_id}
         )
     except ValidationError as error:
