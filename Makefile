@@ -17,7 +17,8 @@ docs: install
 	$(BIN)/python scripts/reference
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q src  # once, and not in each process that a test starts
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import functools
+import gc
 import json
 import os
 import threading
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -12,12 +14,28 @@ from loopback_hub import TOKEN, Hub
 from tiny_translators import save_base
 
 import smallforge
+from smallforge.cli import process
 from smallforge.cli.main import run
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run side by side
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
+process.tune_memory()
+
+SLOW_FILES = {"test_drill.py", "test_hosted_notebook.py", "test_manual.py", "test_many_devices.py"}
+"""These take long with few tests, so their size does not put them early."""
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the long files, so that no worker is left with one while the other is idle."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in SLOW_FILES, -sizes[item.path], item.path))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection needs to visit it.
 
 
 @pytest.fixture(scope="session", autouse=True)

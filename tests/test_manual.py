@@ -89,6 +89,8 @@ def test_source_paths_in_the_manual_and_in_the_source_exist():
 
 def test_the_notebook_runs_with_a_bar_and_a_plot():
     notebook = nbformat.read(ROOT / "examples/live_plot.ipynb", as_version=4)
+    training = notebook.cells[1]
+    training.source = training.source.replace("epochs=2", "epochs=2, set={'data.max_bytes': 30000}")
     NotebookClient(notebook, timeout=300).execute()
     kinds = {kind for output in notebook.cells[1].outputs for kind in output.get("data", {})}
     assert kinds >= {"image/png", "text/html"}

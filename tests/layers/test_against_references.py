@@ -71,7 +71,12 @@ def test_fading_attention_equals_the_written_out_bias(queries, earlier, lowest):
 def test_fading_attention_holds_at_length_4096(dtype, tolerance, rates):
     q, k, v = (x.to(dtype) for x in randoms(*[(1, 2, 4096, 16)] * 3))
     rates = torch.tensor(rates)
-    expected = written_out_attention(q.double(), k.double(), v.double(), rates.double())
+    # The reference takes the queries in pieces, because its whole matrix would need gigabytes.
+    pieces = (
+        (q[:, :, end - 128 : end], k[:, :, :end], v[:, :, :end], rates)
+        for end in range(128, 4097, 128)
+    )
+    expected = torch.cat([written_out_attention(*(x.double() for x in p)) for p in pieces], dim=2)
     assert (fading_attention(q, k, v, rates) - expected).abs().max() < tolerance
 
 

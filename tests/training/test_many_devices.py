@@ -1,6 +1,7 @@
 """Real processes over gloo, on loopback."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,35 +15,50 @@ import smallforge
 EXACT = {"model.dropout": 0, "optimizer.eps": 1e-4, "evaluation.batch_size": 7}
 NGRAMS = {"set": EXACT | {"model.ngram_order": 3}}
 SHORT = TINY | {"max_steps": 6, "log_every": 1, "save_every": 3, "grad_accum": 2, "set": EXACT}
+CASES = {
+    "ddp": ("text", {"parallel": "ddp", "optimizer": "muon"} | NGRAMS),
+    "fsdp-muon": ("text", {"parallel": "fsdp", "optimizer": "muon", "model": "cozet"} | NGRAMS),
+    "fsdp-adamw": ("text", {"parallel": "fsdp", "optimizer": "adamw", "model": "tmt"}),
+    "chats": ("chats", {"optimizer": "adamw", "seq_len": 200, "batch_size": 28}),
+    "translation": ("sentence_pairs", PAIRS | {"seq_len": 40}),
+}
+IN_TURN = """
+import json, sys
+from smallforge.cli.main import main
+
+for arguments in json.loads(sys.argv[1]):
+    sys.argv[1:] = arguments
+    try:
+        main()
+    except SystemExit as ended:
+        if ended.code:
+            raise
+"""
 
 
-def on_two_ranks(*arguments, **options):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    command = [
-        *launcher,
-        "--nproc-per-node",
-        "2",
-        "-m",
-        "smallforge",
-        *arguments,
-        *as_flags(options),
-        "--json",
-    ]
+def on_two_ranks(*program):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [*launcher, "--local-addr", "127.0.0.1", "--nproc-per-node", "2", *program]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def result_of(process):
-    out, err = process.communicate(timeout=200)
+@pytest.fixture(scope="module")
+def trained_on_two(tmp_path_factory, text, chats, sentence_pairs):
+    """The options and the result of each case. Ranks are slow to start, so all cases share them."""
+    folder = tmp_path_factory.mktemp("two-ranks")
+    datasets = {"text": text, "chats": chats, "sentence_pairs": sentence_pairs}
+    options = [
+        SHORT | changes | {"dataset": datasets[data], "output_dir": folder / name}
+        for name, (data, changes) in CASES.items()
+    ]
+    commands = [["train", *as_flags(each), "--json"] for each in options]
+    (script := folder / "in_turn.py").write_text(IN_TURN)
+    process = on_two_ranks(script, json.dumps(commands))
+    out, err = process.communicate(timeout=400)
     assert process.returncode == 0, err
     assert "Warning:" not in err
-    return json.loads(out)
+    results = map(json.loads, re.split(r"\n(?={)", out))
+    return dict(zip(CASES, zip(options, results, strict=True), strict=True))
 
 
 def assert_same_run(first, second):
@@ -54,24 +70,13 @@ def assert_same_run(first, second):
     assert_same_weights(first, second, 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("data", "changes"),
-    [
-        ("text", {"parallel": "ddp", "optimizer": "muon"} | NGRAMS),
-        ("text", {"parallel": "fsdp", "optimizer": "muon", "model": "cozet"} | NGRAMS),
-        ("text", {"parallel": "fsdp", "optimizer": "adamw", "model": "tmt"}),
-        ("chats", {"optimizer": "adamw", "seq_len": 200, "batch_size": 28}),
-        ("sentence_pairs", PAIRS | {"seq_len": 40}),
-    ],
-)
-def test_two_ranks_match_one_process(data, changes, request):
-    options = SHORT | changes | {"dataset": request.getfixturevalue(data)}
-    process = on_two_ranks("train", output_dir="two", **options)
-    smallforge.train(output_dir="one", **options | {"batch_size": 2 * options["batch_size"]})
-    assert result_of(process)["val_loss"] == pytest.approx(
-        smallforge.load("two").evaluate()["loss"], abs=1e-4
-    )
-    assert_same_run("one", "two")
+@pytest.mark.parametrize("case", CASES)
+def test_two_ranks_match_one_process(trained_on_two, case):
+    options, result = trained_on_two[case]
+    two = options["output_dir"]
+    smallforge.train(**options | {"output_dir": "one", "batch_size": 2 * options["batch_size"]})
+    assert result["val_loss"] == pytest.approx(smallforge.load(two).evaluate()["loss"], abs=1e-4)
+    assert_same_run("one", two)
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
@@ -79,7 +84,7 @@ def test_a_run_moves_from_one_rank_to_two_and_back_after_one_is_killed(text, par
     options = SHORT | {"dataset": text, "max_steps": 30, "grad_accum": 1, "optimizer": "adamw"}
     smallforge.train(output_dir="one", **options)
     train_until_crash(4, output_dir="moved", **options)
-    process = on_two_ranks("resume", "moved", parallel=parallel)
+    process = on_two_ranks("-m", "smallforge", "resume", "moved", "--parallel", parallel, "--json")
     wait_for(Path("moved/checkpoints/step-00000009").exists, process)
     psutil.Process(process.pid).children()[-1].kill()
     process.communicate(timeout=200)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+from forked import fork
 from helpers import (
     LANGUAGE_MODELS,
     PAIRS,
@@ -76,7 +77,7 @@ def test_kills_at_the_start_and_in_the_middle_of_saves_lose_nothing(text, uninte
         wait_for(moment, process)
         process.kill()
         process.communicate()
-        process = launch("resume", run)
+        process = fork("resume", run)
     assert process.communicate()
     assert process.returncode == 0
     assert_same_weights(uninterrupted, run)
@@ -88,7 +89,7 @@ def test_kills_at_the_start_and_in_the_middle_of_saves_lose_nothing(text, uninte
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_saves_and_prints_the_command_that_resumes(text, uninterrupted, name):
     number = getattr(signal, name)
-    process = launch("train", dataset=text, output_dir="my run", **LONG | {"save_every": 0})
+    process = fork("train", dataset=text, output_dir="my run", **LONG | {"save_every": 0})
     wait_for(Path("my run/best").exists, process)
     process.send_signal(number)
     assert "smallforge resume 'my run'" in process.communicate()[1]
@@ -175,7 +176,7 @@ def test_a_finished_run_stays_as_it_is_unless_it_is_lengthened(trained):
 
 def test_two_processes_never_share_a_folder(broken):
     with RunFolder(broken).locked():
-        process = launch("resume", broken)
+        process = fork("resume", broken)
         assert "Another process" in process.communicate()[1]
     assert process.returncode == 2
 

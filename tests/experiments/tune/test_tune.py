@@ -5,7 +5,8 @@ from pathlib import Path
 import optuna
 import pytest
 import torch
-from helpers import PAIRS, TINY, launch, log_of, pairs, wait_for, write_rows
+from forked import fork
+from helpers import PAIRS, TINY, log_of, pairs, wait_for, write_rows
 
 import smallforge
 from smallforge import InputError
@@ -98,18 +99,18 @@ def test_a_trial_that_diverges_or_is_too_large_fails_alone(text):
 def test_a_killed_study_goes_on_and_two_workers_share_one(text):
     options = TINY | {
         "dataset": text,
-        "max_steps": 120,
+        "max_steps": 60,
         "save_every": 10,
         "output_dir": "study",
         "json": True,
     }
-    process = launch("tune", trials=5, **options)
+    process = fork("tune", trials=5, **options)
     wait_for(lambda: any(Path("study/trial-0").glob("checkpoints/step-*")), process)
     process.kill()
     process.communicate()
     first_row = log_of("study/trial-0")[0]
     printed = []
-    for worker in [launch("tune", trials=5, **options) for _ in range(2)]:
+    for worker in [fork("tune", trials=5, **options) for _ in range(2)]:
         assert worker.communicate()[0], worker.communicate()
         printed.append(json.loads(worker.communicate()[0]))
     assert printed[0] == printed[1] == json.loads(Path("study/study.json").read_text())

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from forked import fork
 from helpers import TINY, assert_same_weights, launch, train_until_crash, write_rows
 from loopback_hub import TOKEN
 
@@ -37,34 +38,34 @@ def test_training_uploads_to_a_private_repository_with_a_true_card(hub, text):
 
 def test_the_users_own_interrupted_run_goes_on_pushing(hub, text):
     train_until_crash(9, dataset=text, push=True, hf_repo="me/run", output_dir="run", **SHORT)
-    finished(launch("resume", "run"))
+    finished(fork("resume", "run"))
     assert hub.files["final/model.safetensors"] == Path("run/final/model.safetensors").read_bytes()
 
 
 def test_a_pushed_run_goes_on_elsewhere(hub, text):
     smallforge.train(text, output_dir="whole", **SHORT)
     train_until_crash(9, dataset=text, output_dir="borrowed", **SHORT)
-    finished(launch("push", "borrowed", hf_repo="me/run"))
-    finished(launch("resume", "me/run", output_dir="elsewhere"))
+    finished(fork("push", "borrowed", hf_repo="me/run"))
+    finished(fork("resume", "me/run", output_dir="elsewhere"))
     assert_same_weights("whole", "elsewhere")
     for base in ("me/run", "me/run/best/model.safetensors"):
-        finished(launch("finetune", base, dataset=text, max_steps=1, size="tiny", tokenizer="char"))
+        finished(fork("finetune", base, dataset=text, max_steps=1, size="tiny", tokenizer="char"))
 
 
 @pytest.mark.parametrize("fault", [401, 429, 500, "drop"])
 def test_a_failing_upload_warns_and_training_goes_on(hub, text, fault):
     hub.fault = fault
     _, err = finished(
-        launch("train", dataset=text, push=True, hf_repo="me/run", output_dir="run", **SHORT)
+        fork("train", dataset=text, push=True, hf_repo="me/run", output_dir="run", **SHORT)
     )
     assert "warning: The upload to me/run failed" in err
     assert Path("run/final/model.safetensors").exists()
 
 
 def test_a_missing_token_or_name_is_reported_before_training(hub, text, monkeypatch):
-    assert "--hf-repo" in finished(launch("train", dataset=text, push=True), 2)[1]
+    assert "--hf-repo" in finished(fork("train", dataset=text, push=True), 2)[1]
     monkeypatch.delenv("HF_TOKEN")
-    assert "HF_TOKEN" in finished(launch("train", dataset=text, push=True, hf_repo="me/run"), 2)[1]
+    assert "HF_TOKEN" in finished(fork("train", dataset=text, push=True, hf_repo="me/run"), 2)[1]
     assert not hub.created
 
 
