@@ -121,7 +121,8 @@ def test_the_headline_names_the_second_model_and_the_baseline():
     scores = {"pairs": 4, "pair_accuracy": 0.75, "shorter_sentence_accuracy": 0.5}
     shown = describe_scores(scores | {"against": {"pair_accuracy": 0.25}}, ["a", "b"], [])
     assert shown.startswith(
-        "Pair accuracy: 0.750 on 4 pairs, against 0.250 for b and 0.500 for always the shorter "
+        "Pair accuracy: 0.750 on 4 pairs, against 0.500 for always the shorter sentence and "
+        "0.250 for b."
     )
 
 

@@ -18,7 +18,7 @@ from smallforge.publishing.card import model_card
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.scored_text import overlap_warning
 
-WARNING = "of the validation text also stands in the training text"
+WARNING = "of the validation text also occurs in the training text"
 
 
 def letters(size, seed):

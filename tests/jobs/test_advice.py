@@ -10,6 +10,7 @@ import smallforge
 from smallforge.config.settings import Settings
 from smallforge.jobs.advice import advise
 from smallforge.tasks.chat import ChatTask
+from smallforge.tasks.text import TextTask
 
 
 def test_an_undertrained_run_is_told_that_minutes_help_and_they_do(text):
@@ -28,6 +29,15 @@ def test_a_run_that_memorises_is_told_that_only_data_helps_and_only_data_does():
     assert "pretrained base" in little.advice[1]
     assert smallforge.resume("run", max_steps=240).best_val_loss == little.best_val_loss
     assert smallforge.train("much", **options).best_val_loss < little.best_val_loss - 0.1
+
+
+def test_copies_in_the_text_for_the_gate_do_not_hide_memorising():
+    def row(step, loss, val_loss):
+        losses = {"loss": loss, "network_loss": loss + 0.1, "val_loss": val_loss}
+        return {"step": step, "tokens": 100 * step, "epoch": step / 70, **losses}
+
+    said = advise([row(140, 3.6, 4.9), row(370, 2.6, 3.9)], "resume", Settings(), TextTask())
+    assert "by heart" in said[0] and "pretrained base" in said[1]
 
 
 def test_the_summary_gives_the_table_apart_and_the_size_on_disk(cli, text):

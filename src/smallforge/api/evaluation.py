@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -47,7 +48,7 @@ from smallforge.runs.log import read_rows
 from smallforge.runs.outputs import Destination
 from smallforge.runs.scored_text import overlap_warning
 from smallforge.system.accelerator import Accelerator
-from smallforge.system.console import log
+from smallforge.system.console import log, quietly
 from smallforge.system.errors import InputError
 from smallforge.tasks.answering import sample_answers
 from smallforge.tasks.encoder import EncoderTask
@@ -306,12 +307,14 @@ class Evaluation:
             log.info("%s is no run, so there are no training rows for a baseline.", each.name)
             return None
         try:
-            reload_corpus(each.folder, each.settings.data, each.vocabulary, "")
+            with quietly(logging.ERROR):  # its warnings would seem to be about the scored data
+                reload_corpus(each.folder, each.settings.data, each.vocabulary, "")
+                train = training_rows(each.settings.data)
         except InputError:
             log.warning("The training data of %s has moved or changed: no baseline.", each.name)
             return None
-        texts = [labelled_of(row).text for row in rows]
-        return scoring.baseline(training_rows(each.settings.data), texts, None)
+        log.info("Fitting the baseline on the run's training data.")
+        return scoring.baseline(train, [labelled_of(row).text for row in rows], None)
 
     def _overlap(self, each: Opened, scored: Corpus) -> dict[str, Any]:
         """The overlap with a run's training text, if it is scored on a file that it was given."""

@@ -34,6 +34,12 @@ _BY_LENGTH = {
     "longer_answer_accuracy": "always the longer answer",
     "shorter_sentence_accuracy": "always the shorter sentence",
 }
+_MEANINGS = {
+    "perplexity": "perplexity restates the loss for a token: lower is better.",
+    "word_perplexity": "word_perplexity is the same for a whole word, so it is larger.",
+    "accuracy": "next tokens guessed is the share of tokens that were the model's first guess.",
+    "overlap": "overlap is the share of this data that also occurs in the training data.",
+}
 _STABILITY = {
     "C": "C is coherence: how alike the hidden states of one sequence are, from 0 to 1.",
     "H": "H is entropy: how uncertain the model is of the next token, in nats.",
@@ -50,7 +56,8 @@ def describe_scores(scores: dict[str, Any], names: list[str], shown: list[str]) 
     order = sorted(scores, key=lambda key: (key != leading, key not in ("bleu", "macro_f1")))
     kept = {key: scores[key] for key in order if key.removesuffix("_interval") not in hidden}
     rows, notes = score_table(kept, names)
-    notes += [meaning for key, meaning in _STABILITY.items() if kept.get(key) is not None]
+    meanings = _MEANINGS | _STABILITY
+    notes += [meaning for key, meaning in meanings.items() if kept.get(key) is not None]
     tables = [(rows, notes), *detail_tables(scores, _MOST_ROWS)]
     parts = [_headline(scores, leading, names)] if leading else []
     parts += ["\n".join([table(rows), *notes]) for rows, notes in tables]
@@ -92,11 +99,11 @@ def _headline(scores: dict[str, Any], key: str, names: list[str]) -> str:
 
 
 def _rivals(scores: dict[str, Any], key: str, names: list[str]) -> list[tuple[str, float]]:
-    """What the leading score stands beside: the second model, if there is one, and the baseline."""
-    found = [(names[-1], scores.get("against", {}).get(key))]
+    """What the leading score stands beside: the baseline, and any second model."""
+    found = [(name, scores.get(f"{method}_{key}")) for method, name in BASELINES.items()]
     if baseline := scores.get("baseline"):
         found.append((baseline["name"], baseline["exact_match"]))
-    found += [(name, scores.get(f"{method}_{key}")) for method, name in BASELINES.items()]
     if key.endswith("_accuracy"):
         found += [(name, scores.get(own)) for own, name in _BY_LENGTH.items()]
+    found.append((names[-1], scores.get("against", {}).get(key)))
     return [(name, value) for name, value in found if value is not None]

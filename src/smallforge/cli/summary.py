@@ -126,7 +126,7 @@ def _sample(overview: Overview) -> str:
 
 
 def _example(example: Example, task: str) -> str:
-    asked, wrote = {"text": ("given", "it goes on"), "translation": ("source", "model")}.get(
+    asked, wrote = {"text": ("given", "the model adds"), "translation": ("source", "model")}.get(
         task, ("prompt", "model")
     )
     lines = {asked: example.prompt, wrote: example.text, "expected": example.expected}

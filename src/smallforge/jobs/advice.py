@@ -131,5 +131,7 @@ def _against_the_base(scored: list[LogRow], last: LogRow) -> str | None:
 def _gap(rows: list[LogRow], last: LogRow) -> float:
     trained = [row for row in rows if row.get("loss") is not None]
     late = [row["loss"] for row in trained if row["step"] >= 0.9 * trained[-1]["step"]]
-    val_loss = last.get("network_loss") or last["val_loss"]
+    # The training loss is the network's alone, as `network_loss` is. But that is measured on a part
+    # of the training text, and is too low if the text repeats itself. The blend's loss bounds it.
+    val_loss = max(last.get("network_loss") or 0, last["val_loss"])
     return 1 - fmean(late) / val_loss if late and val_loss else 0

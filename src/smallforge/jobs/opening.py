@@ -71,7 +71,8 @@ def _short(path: Path) -> str:
 def _model(ready: Ready) -> str:
     settings, record, accelerator = ready.loop.settings, ready.record, ready.loop.accelerator
     base, total, trained = settings.base.path, record.parameters, record.trainable_parameters
-    name = _short(Path(base)) if base else f"a new {settings.model.label}"
+    age = "this run's" if ready.loop.state.step else "a new"
+    name = _short(Path(base)) if base else f"{age} {settings.model.label}"
     size = counted(total, "parameter")
     if trained < total and base:
         size += f" ({trained:,} trained{' by LoRA' if settings.lora.enabled else ''})"
@@ -88,4 +89,4 @@ def _length(ready: Ready) -> str:
     epochs = steps / loop.loader.steps_per_epoch
     work = counted(steps, "step") + f", or {counted(round(epochs, 2), 'epoch')}" * (epochs >= 0.01)
     length = f"{counted(minutes, 'minute')}, in which it expects {work}" if minutes else work
-    return length + (f", going on from step {loop.state.step:,}" if loop.state.step else "")
+    return length + (f" in all, going on from step {loop.state.step:,}" if loop.state.step else "")

@@ -21,7 +21,7 @@ from smallforge.tasks.registry import task_named
 _SCORES = {
     "val_loss": "loss (nats a token)",
     "val_perplexity": "perplexity",
-    "val_bpb": "bits a byte",
+    "val_bpb": "bits per byte",
     "val_bleu": "BLEU (greedy)",
     "val_chrf": "chrF (greedy)",
     "val_exact_match": "exact match (greedy)",

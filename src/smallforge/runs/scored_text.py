@@ -53,9 +53,9 @@ def overlap_warning(text: Mapping[str, Any] | None) -> str | None:
         return None
     bound = "At least " if (text.get("overlap_searched") or 1) < 1 else ""
     return (
-        f"{bound}{text['overlap']:.0%} of the validation text also stands in the training text. "
+        f"{bound}{text['overlap']:.0%} of the validation text also occurs in the training text. "
         "This overlap makes the scores better than they would be on new text. "
-        "Remove the copies, or score the model on other text."
+        "Remove repeated passages or rows from the data, or score other text with eval --dataset."
     )
 
 

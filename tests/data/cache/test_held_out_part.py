@@ -85,7 +85,7 @@ def test_a_report_of_several_runs_says_whether_their_losses_compare(cli, text):
     same, part, char = (smallforge.report("whole", n).read_text() for n in ("less", "part", "char"))
     assert "whole, less: scored on all of the text held out of" in same
     assert 'class="warning"' not in same
-    assert "losses do not compare" in part and "go by bits a byte" in char
+    assert "losses do not compare" in part and "go by bits per byte" in char
     record = json.loads(Path("less/run.json").read_text())
     del record["validation"]  # as in format 1
     Path("less/run.json").write_text(json.dumps(record))

@@ -8,6 +8,7 @@ import typer
 from smallforge.api import publishing
 from smallforge.cli import output
 from smallforge.cli.options import Json, RunPath, TrustCode
+from smallforge.system.console import printable
 
 
 def report(
@@ -23,7 +24,10 @@ def report(
     """Write one self-contained HTML page."""
     with output.working():
         written = publishing.report(*runs, output=file, trust_code=trust_code)
-    output.show({"report": str(written)}, json)
+    if json:
+        output.show({"report": str(written)}, json)
+    else:
+        print(printable(f"Wrote {written}. Open it in a browser."))
 
 
 def export(

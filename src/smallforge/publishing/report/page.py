@@ -34,8 +34,8 @@ from smallforge.tasks.registry import task_named
 
 _MOST_POINTS = 400
 _CURVES = {
-    "val_loss": ("Validation loss", "nats a target"),
-    "loss": ("Training loss", "nats a target"),
+    "val_loss": ("Validation loss", "loss"),
+    "loss": ("Training loss", "loss"),
     "val_bleu": ("Validation BLEU", "BLEU"),
     "val_chrf": ("Validation chrF", "chrF"),
     "val_exact_match": ("Validation answers that match exactly", "share"),
@@ -46,6 +46,13 @@ _CURVES = {
     "H": ("H: entropy of predictions", "nats"),
     "R": ("R: spread of the top probability", "deviation / mean"),
 }
+_HOW_TO_READ = (
+    "Lower is better for the loss and for bits per byte. To see the model beside a simple "
+    "baseline, run smallforge eval on it. Equal fingerprints mean equal validation tokens.",
+    "Of the charts, go by the validation scores. If the validation loss rises while the training "
+    "loss falls, the model is learning its data by heart. The other charts help to diagnose a run "
+    "that went wrong, and have no good or bad direction.",
+)
 
 
 @dataclass
@@ -107,7 +114,7 @@ def _curves(logs: dict[str, list[LogRow]], keys: tuple[str, ...] = tuple(_CURVES
 
 
 def _summary(runs: list[RunFolder], logs: dict[str, list[LogRow]]) -> Table:
-    rows = [["run", "model", "parameters", "steps", "best loss", "bits a byte", "tokens/s"]]
+    rows = [["run", "model", "parameters", "steps", "best loss", "bits per byte", "tokens/s"]]
     for run in runs:
         log = logs[str(run.path)]
         if not log or not log[-1]["step"]:
@@ -140,7 +147,8 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[LogRow]]) -> Table:
         text = run.read_record().validation
         said = describe(text) if text else "text that its version of smallforge did not record"
         scored.setdefault(said, []).append(str(run.path))
-    return rows, [f"{', '.join(names)}: scored on {said}." for said, names in scored.items()]
+    notes = [f"{', '.join(names)}: scored on {said}." for said, names in scored.items()]
+    return rows, [*notes, *_HOW_TO_READ]
 
 
 def _overlap_warnings(runs: list[RunFolder]) -> list[str]:
@@ -156,7 +164,7 @@ def _comparability_warnings(runs: list[RunFolder]) -> list[str]:
         return [f"These runs may not have been scored on the same text. {remedy}"]
     score = comparable_by(texts)
     if score == "bpb":
-        return ["These runs read their validation text in different tokens: go by bits a byte."]
+        return ["These runs read their validation text in different tokens: go by bits per byte."]
     unlike = "These runs were not scored on the same text, so their losses do not compare."
     return [] if score else [f"{unlike} {remedy}"]
 

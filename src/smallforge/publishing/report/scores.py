@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from smallforge.evaluation.tallies import LEVEL
 from smallforge.evaluation.task_scores import VALIDATION_SCORES
 from smallforge.publishing.report.summaries import Table
 from smallforge.publishing.report.task_tables import baseline_notes, baseline_rows, detail_tables
@@ -30,6 +31,10 @@ BASELINES = {
 """The simple methods whose scores have keys such as `bigram_loss`, each with its name in words."""
 _VERDICT = ("verdict", "compared", "compared_by", "difference", "p_value")
 _OUTCOMES = {"better": "is better than", "worse": "is worse than"}
+_P_VALUE = (
+    "p is how often chance alone would give so large a difference. "
+    f"A verdict needs {LEVEL} or less."
+)
 _LONGEST_TEXT = 400
 
 
@@ -49,7 +54,8 @@ def score_table(scores: dict[str, Any], names: list[str]) -> Table:
         for method, name in BASELINES.items()
         if any(f"{method}_{key}" in scores for key in ("loss", "bpb", "chrf"))
     ]
-    return [["score", *names], *rows], notes + [_verdict(scores, names)] * ("verdict" in scores)
+    notes += [_verdict(scores, names)] * ("verdict" in scores)
+    return [["score", *names], *rows], notes + [_P_VALUE] * ("p_value" in scores)
 
 
 def _flat(scores: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +76,7 @@ def _verdict(scores: dict[str, Any], names: list[str]) -> str:
         return ""
     if not scores["compared"]:
         return "inconclusive: no row fits both models whole. Raise --seq-len."
-    outcome = _OUTCOMES.get(scores["verdict"], "cannot be told from")
+    outcome = _OUTCOMES.get(scores["verdict"], "is not clearly better or worse than")
     return (
         f"{scores['verdict']}: {names[0]} {outcome} {names[1]} by {scores['compared_by']}. "
         f"The difference is {_cell(scores, 'difference')}, with p = {scores['p_value']:.2g} on "

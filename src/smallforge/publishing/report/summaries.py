@@ -7,7 +7,7 @@ from smallforge.system.console import megabytes
 from smallforge.system.files import quoted
 
 Table = tuple[list[list[str]], list[str]]
-_BITS = "bits a byte"
+_BITS = "bits per byte"
 
 
 def _shown(value: Any, form: str = ".4g") -> str:
@@ -39,7 +39,7 @@ def of_comparison(outcome: dict[str, Any]) -> Table:
         {
             "size": each.get("size", "-"),
             "model": each.get("label", each["model"]),
-            "bits a byte" if unit_of(outcome) == _BITS else "loss": _shown(each["mean"], loss),
+            _BITS if unit_of(outcome) == _BITS else "loss": _shown(each["mean"], loss),
             "95% interval": span(each["interval"], loss),
             "difference": difference(each),
             "verdict": each["verdict"],

@@ -42,7 +42,11 @@ def note_if_unfit(name: str, description: dict[str, Any] | None, tokenizer: Toke
             if description
             else f"train with {' '.join(remedies)}"
         )
-        log.info("This run will have no GGUF export for llama.cpp or Ollama. For one, %s.", other)
+        log.info(
+            "If you mean to use the model in llama.cpp or Ollama, %s. "
+            "As it is, it has no GGUF export.",
+            other,
+        )
 
 
 def _unfit_model(name: str, description: dict[str, Any] | None) -> str | None:
