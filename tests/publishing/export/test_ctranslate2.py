@@ -1,7 +1,6 @@
 """A CTranslate2 export translates as its run does, without torch."""
 
 import json
-import runpy
 import shutil
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from tiny_translators import FAMILIES
 import smallforge
 from smallforge import InputError, SmallforgeError
 from smallforge.inference.translation import Search, translate
+from smallforge.publishing.export.ctranslate2.example import run_example
 
 EN_DE = {"source_lang": "en", "target_lang": "de"}
 PLAIN = {"model.aligns": False, "model.dropout": 0}
@@ -38,10 +38,14 @@ def plain(shared, sentence_pairs):
 
 
 def exported(run, dtype="f32"):
-    """What the check found, and the example's `translate` with its settings."""
-    done = smallforge.checked_export(run, "out", format="ctranslate2", dtype=dtype)
-    program = runpy.run_path("out/translate.py")
-    return done, program["translate"], program["call"]
+    return smallforge.checked_export(run, "out", format="ctranslate2", dtype=dtype)
+
+
+def greedily(lines, program="translate.py"):
+    options = Path("out/decoding.json")
+    options.write_text(json.dumps(json.loads(options.read_text()) | {"beam_size": 1}))
+    assert len(list(filter(None, Path("out", program).read_text().splitlines()))) == 10
+    return run_example(Path("out", program), lines)[0]
 
 
 def test_the_example_runs_without_torch_and_translates_as_the_run_does(plain, cli):
@@ -59,11 +63,11 @@ def test_the_example_runs_without_torch_and_translates_as_the_run_does(plain, cl
     assert ran.stdout.decode().splitlines() == expected, ran.stderr
     assert len(set(expected)) == len(SENTENCES)
     assert Path("out/translate.py").read_text() in Path("out/README.md").read_text()
-    assert json.loads(Path("out/translation.json").read_text())["options"]["beam_size"] == 5
+    assert json.loads(Path("out/decoding.json").read_text())["beam_size"] == 5
 
 
 def test_int8_is_a_third_of_the_size_and_close(plain):
-    done, _, _ = exported(plain, "int8")
+    done = exported(plain, "int8")
     assert 1e-4 < done.max_logit_difference < 0.3
     weights = Path(plain, "best/model.safetensors").stat().st_size
     assert Path("out/model.bin").stat().st_size < weights / 3
@@ -72,7 +76,7 @@ def test_int8_is_a_third_of_the_size_and_close(plain):
 @pytest.mark.parametrize("dtype", ["int8", "f16"])
 def test_rounding_a_pretrained_model_leaves_the_run_to_compare_with(pretrained, few, dtype):
     smallforge.finetune(pretrained("t5"), few, output_dir="run", **EN_DE, **BRIEF)
-    assert 1e-5 < exported("run", dtype)[0].max_logit_difference < 0.3
+    assert 1e-5 < exported("run", dtype).max_logit_difference < 0.3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,23 +87,22 @@ def test_each_family_writes_what_its_run_writes(pretrained, few, family):
         "mbart": {"both_directions": True},
     }.get(family, {})
     smallforge.finetune(pretrained(family), few, output_dir="run", **EN_DE, **options)
-    done, translate, call = exported("run/final")
+    done = exported("run/final")
     assert done.max_logit_difference < 1e-3
-    call["options"]["beam_size"] = 1
     run = smallforge.load("run/final")
-    for way, line in zip(call["directions"], ("a cat", "rot"), strict=False):
-        languages = {key: way[key] for key in EN_DE}
-        assert list(translate([line], way)) == run.translate([line], beam=1, **languages)
-    assert len(call["directions"]) == 1 + (family == "mbart")
+    assert greedily(["a cat", " "]) == [*run.translate(["a cat"], beam=1, **EN_DE), ""]
+    assert Path("out/translate_back.py").exists() == (family == "mbart")
+    if family == "mbart":
+        expected = run.translate(["rot"], beam=1, source_lang="de", target_lang="en")
+        assert greedily(["rot"], "translate_back.py") == expected
 
 
 @pytest.mark.parametrize("options", [{"both_directions": True}, {"target_tokenizer": "char"}])
 def test_our_translator_with_language_tokens_or_two_tokenizers(few, options):
     smallforge.train(few, output_dir="run", **PAIRS | BRIEF | options | {"set": PLAIN})
-    done, translate, call = exported("run")
-    call["options"]["beam_size"] = 1
+    done = exported("run")
     assert done.max_logit_difference < 1e-3
-    assert list(translate(["a cat"])) == smallforge.load("run").translate(["a cat"], beam=1)
+    assert greedily(["a cat"]) == smallforge.load("run").translate(["a cat"], beam=1)
 
 
 def test_a_conversion_that_computes_something_else_is_not_kept(plain, monkeypatch):
@@ -112,7 +115,7 @@ def test_a_conversion_that_computes_something_else_is_not_kept(plain, monkeypatc
 def test_a_run_whose_data_is_gone_still_exports(plain):
     settings = Path(shutil.copytree(plain, "run"), "settings.yaml")
     settings.write_text(settings.read_text().replace("pairs.jsonl", "gone.jsonl"))
-    assert exported("run")[0].max_logit_difference < 1e-3
+    assert exported("run").max_logit_difference < 1e-3
 
 
 def test_the_default_translator_names_the_setting_before_training_and_on_export(few, cli, trained):

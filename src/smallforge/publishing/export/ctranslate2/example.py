@@ -1,8 +1,13 @@
-"""The short program that comes with a CTranslate2 export, and the settings that it reads."""
+"""The ten-line program that comes with a CTranslate2 export, and the files that it reads."""
 
+import io
+import json
+import runpy
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from smallforge.data.tokenization.tokenizer import Tokenizer
 from smallforge.data.translation.language_tokens import Frame
 from smallforge.inference.beam import barred_tokens, length_ratio
 from smallforge.inference.translation import Search
@@ -11,105 +16,107 @@ from smallforge.publishing.export.stock import frames_of_run
 from smallforge.runs.loading.assembly import Loaded
 from smallforge.system.files import write_json, write_text
 
-PROGRAM, SETTINGS = "translate.py", "translation.json"
+PROGRAMS = ("translate.py", "translate_back.py")
+"""There is one for each direction that the run has."""
 _TOKENS_PER_BATCH = 512
 
 _PROGRAM = """\
 import json, os, pathlib, sys, ctranslate2, {libraries}
 
 folder = pathlib.Path(__file__).parent
-call = json.loads((folder / "translation.json").read_text("utf-8"))
+source, target = {tokenizers}
 translator = ctranslate2.Translator(str(folder), inter_threads=min(os.cpu_count(), 8), intra_threads=1)
-{tokenizers}
+options = json.loads((folder / "decoding.json").read_bytes())
 
-def read(line, way):
-    return way["before"] + {cut} + way["after"]
-
-def translate(lines, way=call["directions"][0]):
-    batch = [read(line.strip(), way) if line.strip() else [] for line in lines]
-    found = translator.translate_batch(batch, [way["target_prefix"]] * len(batch), **call["options"])
-    for tokens, result in zip(batch, found):
-        kept = result.hypotheses[0][: call["length_ratio"] * len(tokens) + way["length_margin"]]
-        yield " ".join(target.decode([*map(target.token_to_id, kept)]).splitlines()).strip()
-
-if __name__ == "__main__":
-    for line in translate(open(0, encoding="utf-8-sig")):
-        sys.stdout.buffer.write(line.encode() + b"\\n")
+lines = [line.strip() for line in open(0, encoding="utf-8-sig")]
+batch = [{source_tokens} if line else [] for line in lines]
+for tokens, result in zip(batch, translator.translate_batch(batch, {target_prefix}**options)):
+    ids = [target.token_to_id(token) for token in result.hypotheses[0][: {length_limit}]]
+    sys.stdout.buffer.write(" ".join(target.decode(ids).splitlines()).strip().encode() + b"\\n")
 """  # noqa: E501
-_LOAD = 'tokenizers.Tokenizer.from_file(str(folder / "{}tokenizer.json"))'
 
 
 def write_example(run: Loaded, folder: Path, *, has_start_token: bool) -> None:
     """`has_start_token` says that CTranslate2 feeds the decoder its first token by itself."""
-    vocabulary = run.vocabulary
-    vocabulary.save(folder)
-    write_text(folder / PROGRAM, _PROGRAM.format(**_parts(run)))
-    write_json(folder / SETTINGS, _settings(run, has_start_token))
+    run.vocabulary.save(folder)
+    if not run.vocabulary.tokenizer.pieces:
+        write_text(folder / "source.json", _text_only(run.vocabulary.tokenizer))
+    write_json(folder / "decoding.json", _options(run))
+    for name, frame in zip(PROGRAMS, frames_of_run(run), strict=False):
+        write_text(folder / name, _program(run, frame, has_start_token))
+
+
+def run_example(program: Path, lines: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """Run a program on `lines` in this process. Returns its translations and its variables."""
+    output = io.TextIOWrapper(written := io.BytesIO())
+    with redirect_stdout(output):
+        variables = runpy.run_path(str(program), {"open": lambda *_, **__: lines})
+    return written.getvalue().decode().splitlines(), variables
 
 
 def usage(run: Loaded, folder: Path) -> str:
     """The start of the model card."""
-    libraries = _parts(run)["libraries"].replace(",", "")
+    forward, back = PROGRAMS
+    libraries = " ".join(_libraries(run))
+    other_way = f"`{back}` translates the other way. " * (folder / back).exists()
     return (
-        f"```sh\npip install ctranslate2 {libraries}\npython {PROGRAM} < sentences.txt\n```\n\n"
-        f"Give it one sentence a line. `{SETTINGS}` holds the settings that the model was scored "
-        f"with. `{PROGRAM}` needs no torch, and this is all of it:\n\n"
-        f"{code_block((folder / PROGRAM).read_text('utf-8'), 'python')}\n"
+        f"```sh\npip install ctranslate2 {libraries}\npython {forward} < sentences.txt\n```\n\n"
+        f"Give it one sentence a line. {other_way}`decoding.json` holds the settings that the "
+        f"model was scored with. `{forward}` needs no torch, and this is all of it:\n\n"
+        f"{code_block((folder / forward).read_text('utf-8'), 'python')}\n"
     )
 
 
-def _parts(run: Loaded) -> dict[str, str]:
-    """What `_PROGRAM` leaves open, which depends on the kind of tokenizer."""
-    source, target = _LOAD.format(""), _LOAD.format("target/" if run.vocabulary.target else "")
-    if run.vocabulary.tokenizer.pieces:
-        source = 'sentencepiece.SentencePieceProcessor(str(folder / "sentencepiece.model"))'
-        return {
-            "libraries": "sentencepiece, tokenizers",
-            "tokenizers": f"source = {source}\ntarget = {target}",
-            "cut": 'source.encode(way["prefix"] + line, out_type=str)',
-        }
-    both = f"source = target = {source}"
-    both = both if source == target else f"source = {source}\ntarget = {target}"
-    return {
-        "libraries": "tokenizers",
-        "tokenizers": f'{both}\nsource.encode_special_tokens = True  # "</s>" stays text.',
-        "cut": 'source.encode(way["prefix"] + line, add_special_tokens=False).tokens',
-    }
+def _libraries(run: Loaded) -> list[str]:
+    return ["sentencepiece", "tokenizers"] if run.vocabulary.tokenizer.pieces else ["tokenizers"]
 
 
-def _settings(run: Loaded, has_start_token: bool) -> dict[str, Any]:
-    data, target = run.settings.data, run.vocabulary.output
-    languages = [(data.source_lang, data.target_lang), (data.target_lang, data.source_lang)]
+def _text_only(tokenizer: Tokenizer) -> str:
+    """The tokenizer as the run reads sources with it: it adds no special token, and takes one
+    that a sentence spells out as text."""
+    stored = json.loads(tokenizer.backend.to_str())
+    ordinary = [token for token in stored["added_tokens"] if not token["special"]]
+    return json.dumps(stored | {"added_tokens": ordinary, "post_processor": None})
+
+
+def _program(run: Loaded, frame: Frame, has_start_token: bool) -> str:
+    """The prefix and the tokens are written as Python literals, since they are users' text."""
+    source, target = run.vocabulary.tokenizer, run.vocabulary.output
+    target_file = "target/tokenizer.json" if run.vocabulary.target else "tokenizer.json"
+    load, text = "tokenizers.Tokenizer.from_file", f"{frame.prefix!r} + " * bool(frame.prefix)
+    if source.pieces:
+        tokenizers = 'sentencepiece.SentencePieceProcessor(f"{folder}/sentencepiece.model"), '
+        tokenizers += f'{load}(f"{{folder}}/{target_file}")'
+        encoded = f"source.encode({text}line, out_type=str)"
+    else:
+        tokenizers = f'map({load}, [f"{{folder}}/source.json", f"{{folder}}/{target_file}"])'
+        encoded = f"source.encode({text}line).tokens"
+    before, after = (_tokens(source, ids) for ids in (frame.before, frame.after))
+    forced = _tokens(target, frame.start[has_start_token:])
+    return _PROGRAM.format(
+        libraries=", ".join(_libraries(run)),
+        tokenizers=tokenizers,
+        source_tokens=" + ".join(str(part) for part in (before, encoded, after) if part),
+        target_prefix=f"[{forced}] * len(batch), " * bool(forced),
+        length_limit=f"{length_ratio(run.vocabulary)} * len(tokens) + {10 + len(frame.start) - 1}",
+    )
+
+
+def _tokens(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    return list(map(tokenizer.backend.id_to_token, ids))
+
+
+def _options(run: Loaded) -> dict[str, Any]:
+    """The arguments of CTranslate2's `translate_batch`."""
+    target = run.vocabulary.output
     barred = barred_tokens(run.vocabulary, target.vocab_size)
     return {
-        "directions": [
-            {"source_lang": source_lang, "target_lang": target_lang}
-            | _direction(frame, has_start_token)
-            for frame, (source_lang, target_lang) in zip(
-                frames_of_run(run), languages, strict=False
-            )
-        ],
-        "length_ratio": length_ratio(run.vocabulary),
-        "options": {
-            "beam_size": run.record.call.beam or Search.beam,
-            "length_penalty": Search.length_penalty,
-            "suppress_sequences": [[target.spelled([index])] for index in barred],
-            "min_decoding_length": 0,
-            "max_decoding_length": run.settings.training.seq_len,
-            "max_input_length": 0,  # by default CTranslate2 cuts a long line in silence
-            "max_batch_size": _TOKENS_PER_BATCH,
-            "batch_type": "tokens",
-        },
-    }
-
-
-def _direction(frame: Frame, has_start_token: bool) -> dict[str, Any]:
-    source, target = frame.vocabulary.tokenizer.backend, frame.vocabulary.output.backend
-    forced = frame.start[has_start_token:]
-    return {
-        "prefix": frame.prefix,
-        "before": list(map(source.id_to_token, frame.before)),
-        "after": list(map(source.id_to_token, frame.after)),
-        "target_prefix": list(map(target.id_to_token, forced)),
-        "length_margin": 10 + len(frame.start) - 1,
+        "beam_size": run.record.call.beam or Search.beam,
+        "length_penalty": Search.length_penalty,
+        "suppress_sequences": [[target.spelled([index])] for index in barred],
+        "min_decoding_length": 0,
+        "max_decoding_length": run.settings.training.seq_len,
+        "max_input_length": 0,  # by default CTranslate2 cuts a long line in silence
+        "max_batch_size": _TOKENS_PER_BATCH,
+        "batch_type": "tokens",
     }

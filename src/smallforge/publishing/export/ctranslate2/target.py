@@ -1,7 +1,6 @@
 """The target for a folder that CTranslate2 loads."""
 
 import importlib.util
-import runpy
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,12 @@ import torch
 from smallforge.data.translation.language_tokens import Frame
 from smallforge.inference.translation import Search, translate
 from smallforge.publishing.card import model_card
-from smallforge.publishing.export.ctranslate2.example import PROGRAM, usage, write_example
+from smallforge.publishing.export.ctranslate2.example import (
+    PROGRAMS,
+    run_example,
+    usage,
+    write_example,
+)
 from smallforge.publishing.export.ctranslate2.fitness import why_unfit
 from smallforge.publishing.export.samples import real_prompt
 from smallforge.publishing.export.stock import frames_of_run
@@ -57,22 +61,16 @@ class CTranslate2Folder(Target):
         sentence = _sentence(run)
         search, longest = Search(run.record.call.beam or Search.beam), run.settings.training.seq_len
         differences = []
-        with loading_back("CTranslate2", path):
-            program = runpy.run_path(str(path / PROGRAM))
-            translator = program["translator"]
-        for frame, way in zip(frames_of_run(run), program["call"]["directions"], strict=True):
+        for frame, name in zip(frames_of_run(run), PROGRAMS, strict=False):
             [ours] = translate(run.model, run.vocabulary, [sentence], search, longest, frame=frame)
             with loading_back("CTranslate2", path):
-                [theirs] = program["translate"]([sentence], way)
-            if (
-                _ids_of(run, program["read"](sentence, way))
-                != frame.sources([sentence])[0].tolist()
-            ):
+                [theirs], program = run_example(path / name, [sentence])
+            if _ids_of(run, program["batch"][0]) != frame.sources([sentence])[0].tolist():
                 raise failure("its example reads a sentence as other tokens than the run does")
-            differences.append(_differences(run, translator, frame, way, sentence, ours))
+            differences.append(_differences(run, program["translator"], frame, sentence, ours))
+            program["translator"].unload_model()
             if len(differences) == 1:
                 log.info("It translates %r as %r%s", sentence, theirs, _beside(theirs, ours))
-        translator.unload_model()
         found = torch.cat(differences)
         if not found.mean() <= (_EXACT if self.dtype == "f32" else _ROUNDED):
             remedy = "" if self.dtype == "f32" else ". Try --dtype f32"
@@ -104,9 +102,11 @@ def _beside(theirs: str, ours: str) -> str:
 
 
 def _differences(
-    run: Loaded, translator: Any, frame: Frame, way: dict[str, Any], sentence: str, translation: str
+    run: Loaded, translator: Any, frame: Frame, sentence: str, translation: str
 ) -> torch.Tensor:
     """For each token of `translation`, how far its two log-probabilities are apart."""
+    from smallforge.publishing.export.ctranslate2.conversion import shared_start
+
     source_names, target = run.vocabulary.tokenizer.backend, run.vocabulary.output
     longest = run.settings.training.seq_len
     source = frame.sources([sentence])[0].tolist()
@@ -114,9 +114,10 @@ def _differences(
     ids = torch.tensor([*frame.start, *words, target.eos_id])
     logits = run.model(torch.tensor([source]), ids[None, :-1]).logits[0, :, : target.vocab_size]
     expected = logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    forced = frame.start[shared_start(run) is not None :]
     [scored] = translator.score_batch(
         [list(map(source_names.id_to_token, source))],
-        [way["target_prefix"] + list(map(target.backend.id_to_token, words))],
+        [list(map(target.backend.id_to_token, forced + words))],
         max_input_length=0,
     )
     return (torch.tensor(scored.log_probs) - expected).abs()
