@@ -45,6 +45,9 @@ class CallSettings(BaseModel):
     """The keys that lead to each field whose values are pieces of the prompt."""
     keys_by_choice: dict[str, dict[str, list[str]]] = Field(default_factory=dict)
     """For a field such as an intent, the keys that an answer can have beside each of its values."""
+    key_orders: dict[str, list[list[str]]] = Field(default_factory=dict)
+    """Orders that the keys of free order can have in llama.cpp, for each value of that field, or
+    under "" if there is none."""
     labels: list[str] = Field(default_factory=list)
     """If there are any, every answer is one of them."""
     keeps_turns: bool = True

@@ -247,7 +247,7 @@ class GenerativeFieldsTask(GenerativeTask):
         return are_objects and not (is_dialogue or reasons)
 
     def constraint(self, rows: list[Labelled], corpus: Corpus) -> dict[str, Any]:
-        from smallforge.inference.schemas import learning
+        from smallforge.inference.schemas import learning, order_cover
 
         parsed = []
         for text, answer in rows:
@@ -264,9 +264,11 @@ class GenerativeFieldsTask(GenerativeTask):
         for line in describe(layout):
             log.info("%s", line)
         schema = learning.infer_schema(parsed, layout)
+        by_choice = learning.keys_by_choice(parsed, layout, schema)
         return {
             "json_schema": schema,
-            "keys_by_choice": learning.keys_by_choice(parsed, layout, schema),
+            "keys_by_choice": by_choice,
+            "key_orders": order_cover.key_orders([each for _, each in parsed], schema, by_choice),
             "json_separators": learning.separators_of([row.answer for row in rows]),
             "copied_fields": learning.copied_fields(parsed, layout),
         }

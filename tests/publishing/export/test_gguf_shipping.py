@@ -20,6 +20,7 @@ from smallforge.data.chat.format import ChatFormat
 from smallforge.data.rows.messages import Conversation
 from smallforge.inference.sampling import Sampling
 from smallforge.inference.schemas.llama_cpp import llama_cpp_schema
+from smallforge.runs.call_settings import CallSettings
 from smallforge.runs.folder import RunFolder
 
 SYSTEM = 'Name the "animal".\nIt\'s {{ easy }} \\ café'
@@ -87,6 +88,14 @@ def test_four_bits_are_quantised_with_the_runs_data_and_leave_only_their_files(s
     assert json.loads(shipped.schema.read_text()) == SCHEMA
 
 
+@pytest.mark.parametrize(("dtype", "types"), [("q5_k_m", {"Q5_K", "Q6_K"}), ("q6_k", {"Q6_K"})])
+def test_more_bits_make_a_larger_and_closer_file(animals, shipped, dtype, types):
+    done = smallforge.checked_export(animals, "model.gguf", dtype=dtype)
+    assert {tensor.tensor_type.name for tensor in GGUFReader(done.path).tensors} == {"F32", *types}
+    assert done.size_bytes > shipped.size_bytes
+    assert done.max_logit_difference < shipped.max_logit_difference
+
+
 def test_the_file_and_its_modelfile_carry_the_call_settings(animals, shipped):
     written = shipped.modelfile.read_text()
     for line in ('FROM "./my model.gguf"', "PARAMETER temperature 0.0", "PARAMETER num_ctx 64"):
@@ -126,16 +135,34 @@ def test_labels_and_their_probabilities_are_those_of_the_run(animals, shipped):
     assert probability == pytest.approx(own_probability, rel=0.25)
 
 
-def test_llama_cpp_writes_keys_of_free_order_in_any_order_and_no_others(shipped):
+@pytest.mark.parametrize("key_orders", [{}, {"": [list("abc"), list("cba")]}])
+def test_llama_cpp_writes_keys_of_free_order_in_several_orders_and_no_others(shipped, key_orders):
     values = {"id": {"const": 1}, "a": {"const": 2}, "b": {"const": 3}, "c": {"const": 4}}
     schema = SCHEMA | {"properties": values, "required": ["id"], "x-any-order": ["a", "b", "c"]}
-    request = {"prompt": [5], "json_schema": llama_cpp_schema(schema), "temperature": 100}
+    schema = llama_cpp_schema(CallSettings(json_schema=schema, key_orders=key_orders))
+    request = {"prompt": [5], "json_schema": schema, "temperature": 100}
     with llama_programs.server(shipped.path) as address:
         replies = [llama_programs.ask(address, "completion", seed=n, **request) for n in range(40)]
-    answers = [json.loads(each["content"]) for each in replies if each["stop_type"] == "eos"]
-    assert all(values[key] == {"const": value} for each in answers for key, value in each.items())
-    assert all(next(iter(each)) == "id" for each in answers)
-    assert {list(each) == ["id", *sorted(each)[:-1]] for each in answers} == {True, False}
+    ended = (each["content"] for each in replies if each["stop_type"] == "eos")
+    answers = [json.loads(each, object_pairs_hook=list) for each in ended]
+    assert all(values[key] == {"const": value} for each in answers for key, value in each)
+    assert all(each[0] == ("id", 1) for each in answers)
+    assert {each[1:] == sorted(each[1:]) for each in answers} == {True, False}
+    assert not key_orders or all(len(dict(each)) == len(each) for each in answers)
+
+
+def test_the_schemas_grammar_fits_in_what_ollama_keeps_of_it(shipped):
+    keys = [f"a_field_number_{n}" for n in range(12)]
+    schema = SCHEMA | {"properties": {key: {"type": "string"} for key in keys}, "required": []}
+    orders = {"": [keys[at:] + keys[:at] for at in range(12)]}
+    call = CallSettings(json_schema=schema | {"x-any-order": keys}, key_orders=orders)
+    schema = llama_cpp_schema(call)
+    with llama_programs.server(shipped.path) as address:
+        reply = llama_programs.ask(
+            address, "completion", prompt=[5], n_predict=1, json_schema=schema
+        )
+    grammar = reply["generation_settings"]["grammar"]
+    assert 32_768 < len(grammar) < 4 * len(json.dumps(schema, separators=(",", ":")))
 
 
 @pytest.mark.parametrize(("task", "beside"), [("labels", "grammar"), ("fields", "schema")])

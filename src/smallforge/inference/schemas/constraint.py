@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby, takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +73,10 @@ class Constraint:
             reason = re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", self._error())
             raise InputError(f"Answers cannot be held to this schema: {reason}. Simplify it.")
 
+    @cached_property
+    def served_schema(self) -> dict[str, Any]:
+        return llama_cpp_schema(self.call)
+
     def _error(self) -> str:
         return self._free.get_error().splitlines()[0].rstrip(".")
 
@@ -121,7 +125,7 @@ class FollowGrammar(LogitsProcessor):
         call, request = self.constraint.call, {"prompt": self.constraint.opening_ids}
         if call.labels:
             return request | {"grammar": labels_gbnf(call.labels)}
-        return request | {"json_schema": llama_cpp_schema(call.json_schema or {})}
+        return request | {"json_schema": self.constraint.served_schema}
 
 
 def constrained(prompt: Prompt, constraint: Constraint, text: str, place: str) -> Prompt:

@@ -41,7 +41,7 @@ def with_schema(opened: Opened, given: GivenSchema) -> Opened:
         if call.json_schema or is_tuned:  # forcing another order than it learnt would cost accuracy
             schema = in_order_of(schema, call.json_schema or {})
     changes: dict[str, Any] = {"json_schema": schema, "labels": [], "copied_fields": []}
-    changes["keys_by_choice"] = {}
+    changes |= {"keys_by_choice": {}, "key_orders": {}}
     return opened._replace(call=call.model_copy(update=changes))
 
 

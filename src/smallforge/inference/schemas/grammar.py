@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from smallforge.inference.schemas.key_order import ANY_ORDER, Schema
+from smallforge.inference.schemas.key_order import ANY_ORDER, Schema, branches
 from smallforge.runs.call_settings import CallSettings
 
 KeyPath = tuple[str, ...]
@@ -67,8 +67,8 @@ class SchemaGrammar:
         if _OTHER_REFERENCE.search(json.dumps(schema)):  # a part of it would lose its target
             answer = self._compiled(schema)
         else:
-            branches = _branches(schema, call.keys_by_choice)
-            answer = " | ".join(self._value(branch, ()) for branch in branches)
+            options = branches(schema, call.keys_by_choice).values()
+            answer = " | ".join(self._value(branch, ()) for branch in options)
         self.text = "\n".join([f"answer: {answer}", *self._lines])
 
     def _rule(self, body: str) -> str:
@@ -139,19 +139,6 @@ class SchemaGrammar:
         self._lines.append(f"{one}::_ : " + "\n | ".join(choices))
         self._lines.append(f'{more}::_ : ""{complete}\n | {self._comma} {one}::_{unfinished}')
         return self._rule(f"{one}::0x0")
-
-
-def _branches(schema: Schema, keys_by_choice: dict[str, dict[str, list[str]]]) -> list[Schema]:
-    """A schema for each value of the choice, with only the keys that go with that value."""
-    return [
-        schema
-        | {
-            "properties": {key: each for key, each in schema["properties"].items() if key in keys}
-            | {choice: {"type": "string", "enum": [value]}}
-        }
-        for choice, by_value in keys_by_choice.items()
-        for value, keys in by_value.items()
-    ] or [schema]
 
 
 def _spellings(text: str) -> str:

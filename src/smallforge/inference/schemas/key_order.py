@@ -32,6 +32,22 @@ def in_order_of(schema: Schema, trained: Schema) -> Schema:
     return result
 
 
+def branches(schema: Schema, keys_by_choice: dict[str, dict[str, list[str]]]) -> dict[str, Schema]:
+    """A schema for each value of the choice, with only the keys that go with that value.
+
+    Without a choice, the schema itself stands under "".
+    """
+    return {
+        value: schema
+        | {
+            "properties": {key: each for key, each in schema["properties"].items() if key in keys}
+            | {choice: {"type": "string", "enum": [value]}}
+        }
+        for choice, by_value in keys_by_choice.items()
+        for value, keys in by_value.items()
+    } or {"": schema}
+
+
 def portable(schema: Schema) -> Schema:
     """The schema for a runtime that writes `properties` in order, as llama.cpp does.
 
