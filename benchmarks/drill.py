@@ -72,6 +72,7 @@ def kill_once(
     while in_save and process.is_alive():
         if log.exists() and log.stat().st_size > before and is_saving(folder):
             break
+        time.sleep(0.0005)  # A save takes several milliseconds.
     time.sleep(chooser.uniform(0, 0.003 if in_save else 0.8))
     process.kill()
     process.join()

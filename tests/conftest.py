@@ -1,7 +1,9 @@
+import ctypes
 import functools
 import gc
 import json
 import os
+import platform
 import threading
 from collections import Counter
 from typing import NamedTuple
@@ -23,6 +25,8 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run si
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 torch.set_num_threads(1)
 process.tune_memory()
+if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: the largest tensors reuse freed memory too.
 
 SLOW_FILES = {"test_drill.py", "test_hosted_notebook.py", "test_manual.py", "test_many_devices.py"}
 """These take long with few tests, so their size does not put them early."""

@@ -35,13 +35,17 @@ def limit_rows(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["text", "sentence_pairs"])
-def test_a_batch_of_our_choosing_is_split_and_the_update_is_the_same(kind, request, limit_rows):
-    options = OURS | {"grad_accum": 2, "set": SMOOTH | {"evaluation.batch_size": 16}}
+def test_a_batch_of_our_choosing_is_split_and_the_update_is_the_same(
+    kind, request, limit_rows, caplog
+):
+    rows = 5 if kind == "text" else 40  # A batch of these short sentences has hundreds of rows.
+    options = OURS | {"grad_accum": 2, "set": SMOOTH | {"evaluation.batch_size": 3 * rows + 1}}
     options |= PAIRS | {"seq_len": 32} if kind == "sentence_pairs" else {}
     data = request.getfixturevalue(kind)
     whole = smallforge.train(data, output_dir="whole", **options)
-    limit_rows(5, from_call=1)  # so that the first micro-batch has left its gradients
+    limit_rows(rows, from_call=1)  # so that the first micro-batch has left its gradients
     split = smallforge.train(data, output_dir="split", **options)
+    assert "memory" in caplog.text
     assert_same_weights("whole", "split", 2e-4)
     assert (split.tokens, split.val_loss) == (whole.tokens, pytest.approx(whole.val_loss, abs=1e-4))
 

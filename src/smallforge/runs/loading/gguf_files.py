@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 
 from smallforge.config.request import validate
@@ -51,14 +52,24 @@ def run_metadata(settings: Settings, tokenizer: Tokenizer, call: CallSettings) -
     return {key: json.dumps(value) for key, value in values.items()}
 
 
-def open_gguf(path: Path) -> GgufModel:
+def _read(path: Path) -> Any:
     from gguf import GGUFReader
 
+    class Reader(GGUFReader):
+        """It slices the file several times for each token, and slicing a `memmap` is slow."""
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
+
+    return Reader(path)
+
+
+def open_gguf(path: Path) -> GgufModel:
     if not path.is_file():
         raise InputError(f"There is no file {path}.")
     find_program("llama-server", "Running a GGUF file")
     try:
-        reader = GGUFReader(path)
+        reader = _read(path)
         found = _model_in(reader, path) if CALL in reader.fields else None
     except Exception as error:  # Neither gguf nor tokenizers raises anything narrower.
         raise InputError(
