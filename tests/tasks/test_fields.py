@@ -128,7 +128,7 @@ def test_what_was_found_is_said_and_answers_that_do_not_fit_are_counted(base, ca
 
 def test_an_answer_that_is_broken_json_is_named(base):
     rows = [*orders(12), {"prompt": "old 5 cat", "completion": '{"used": tru'}]
-    with pytest.raises(smallforge.InputError, match=r"1 of 13 are not.*old 5 cat"):
+    with pytest.raises(smallforge.InputError, match=r"1 of 13 are not.*old 5 cat.*JSON breaks at"):
         smallforge.finetune(base, write_rows(Path("rows.jsonl"), rows), dry_run=True, **FAST)
 
 

@@ -133,7 +133,7 @@ class DataSettings(Section):
     prompt_template: str | None = None
     """Build each prompt from several columns, as in "{premise} / {hypothesis}"."""
     response_column: str | None = None
-    """The column that holds the answer, or the label."""
+    """The column that holds the answer or label. Several, as A,B,C, make a JSON object."""
     chosen_column: str | None = None
     """The column that holds the better of two answers."""
     rejected_column: str | None = None

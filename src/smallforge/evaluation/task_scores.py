@@ -108,9 +108,11 @@ def against_baseline(scores: dict[str, Any]) -> str | None:
         f"{scores['exact_match']:.3f} against {baseline['exact_match']:.3f} for "
         f"{baseline['name']}, on {scores['rows']:,} rows"
     )
-    if scores["exact_match"] <= baseline["exact_match"]:
-        unsure = " These rows cannot tell the two apart. Score more of them with eval --dataset."
-        is_open = baseline["model_verdict"] == "inconclusive" and scores["exact_match"] < 1
+    if scores["exact_match"] == baseline["exact_match"]:
+        return f"The model does not beat the baseline, but ties with it: {found}."
+    if scores["exact_match"] < baseline["exact_match"]:
+        unsure = " That gap could be chance, so more rows may show otherwise."
+        is_open = baseline["model_verdict"] == "inconclusive"
         return f"The model does not beat the baseline: {found}.{unsure * is_open}"
     return f"The model is ahead of the baseline, but by no more than chance could give: {found}."
 

@@ -1,5 +1,6 @@
 """Fields on an encoder: it classifies those that are choices, and tags those that are spans."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
@@ -82,8 +83,9 @@ class FieldsTask(EncoderTask):
         if broken := _not_objects(every):
             raise InputError(
                 f"Most answers of {corpus.train.name} are JSON objects, but {len(broken):,} of "
-                f"{len(every):,} are not. One is {broken[0].answer[:80]!r}, for the text "
-                f"{broken[0].text[:80]!r}. Correct those rows, or remove them."
+                f"{len(every):,} are not. One is {_ends(broken[0].answer)!r}, for the text "
+                f"{_ends(broken[0].text)!r}. {_why_no_object(broken[0].answer)} "
+                "Correct those rows, or remove them."
             )
         for line in describe(layout):
             log.info("%s", line)
@@ -208,6 +210,20 @@ def _reader(model: Encoder, vocabulary: Vocabulary, seq_len: int) -> FieldReader
 
 def _not_objects(rows: Iterable[Labelled]) -> list[Labelled]:
     return [row for row in rows if parse_object(row.answer) is None]
+
+
+def _ends(text: str) -> str:
+    return text if len(text) <= 100 else f"{text[:50]} … {text[-50:]}"
+
+
+def _why_no_object(answer: str) -> str:
+    try:
+        json.loads(answer)
+    except json.JSONDecodeError as error:
+        return f"Its JSON breaks at character {error.pos + 1:,} of {len(answer):,}: {error.msg}."
+    except (ValueError, RecursionError):
+        pass
+    return "It is no object."
 
 
 def _parsed(rows: Iterable[Labelled]) -> Iterator[tuple[str, dict[str, Any]]]:

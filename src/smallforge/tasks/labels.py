@@ -184,7 +184,12 @@ def _doubts(counts: Counter[str], val: Sequence[Labelled]) -> Iterator[str]:
 
     if single := sorted(label for label, count in counts.items() if count == 1):
         yield f"Labels with only one training row: {len(single):,}, such as {some(single)}."
-    if 2 * len(single) > counts.total():
+    if 2 * sum(n for label, n in counts.items() if label.startswith("{'")) > counts.total():
+        yield (
+            "The answers look like Python dicts, and are taken for labels. To learn their fields, "
+            "write them as JSON, with json.dumps."
+        )
+    elif 2 * len(single) > counts.total():
         yield (
             "Most answers occur only once, and an encoder can only choose among those that it has "
             "seen. If they are free text, choose a generative base."

@@ -162,8 +162,9 @@ def test_what_is_passed_over_is_counted_and_listed_once(capsys):
         "warning: Left out 6 rows of rows.jsonl whose label or weight says not to learn them. "
         "If a label means something else, pass --ignore-fields label.",
         "warning: 1 answers of rows.jsonl are empty, and are only context.",
-        "warning: These fields of rows.jsonl are not used: id, sent.",
-        "warning: Left out 1 empty rows or files of rows.jsonl.",
+        "warning: These columns of rows.jsonl are not used: id, sent.",
+        "warning: Left out 1 empty rows or files of rows.jsonl. A row counts as empty if it lacks "
+        "its text or its answer. The first row is rows.jsonl, line 7.",
     ]
 
 

@@ -73,7 +73,7 @@ class Spool:
                     break
                 self._write(item, data.split_seed, max_bytes)
                 update(self.bytes / expected if expected else 0, megabytes(self.bytes))
-        self.notes = source.notes()
+        self.notes, self.first_empty = source.notes(), source.first_empty()
         if not self.kinds:
             empty = f"{source.name} is empty: it holds no usable text. Choose other data."
             raise InputError("\n".join([empty, *self.notes]))

@@ -41,5 +41,8 @@ def listed(names: Sequence[str]) -> str:
 def _named(field: Field) -> str:
     count, noun = len(field.values), "value" if field.kind == "choice" else "type"
     notes = [f"{count} {noun}{'s' * (count != 1)}"] * (count > 0)
-    notes += ["a number"] * (field.form == "number") + ["a list"] * field.many
+    if field.form == "number":
+        notes.append("a list of numbers" if field.many else "a number")
+    elif field.many:
+        notes.append("a list")
     return f"{field.name} ({', '.join(notes)})" if notes else field.name

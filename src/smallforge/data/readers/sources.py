@@ -16,7 +16,7 @@ from smallforge.data.readers.folders import list_files
 from smallforge.data.readers.options import ReadOptions
 from smallforge.data.readers.pair_files import aligned_files, partner, read_aligned
 from smallforge.data.readers.squad import unfold_squad
-from smallforge.data.rows.shapes import Item
+from smallforge.data.rows.shapes import Item, Shapes
 from smallforge.system.console import log
 from smallforge.system.errors import InputError, suggestion
 from smallforge.system.files import open_text, refuse_nul
@@ -42,6 +42,8 @@ class Source:
     streamed: bool = False
     notes: Callable[[], list[str]] = list
     """What the user should know of the rows, once they have been read."""
+    first_empty: Callable[[], str] = str
+    """The place of the first empty row, once the rows have been read. It may be unknown."""
     left_out: list[str] = field(default_factory=list)
     """The account of a folder's files that are not read."""
     val: "Source | None" = None
@@ -135,7 +137,10 @@ def open_files(name: str, paths: list[Path], data: DataSettings) -> Source:
 
     read = [each for path in paths for each in aligned.get(path, [path])]
     size = sum(path.stat().st_size * (4 if path.suffix == ".gz" else 1) for path in read)
-    return Source(name, items, stamps(read), size, notes=lambda: notes + shapes.notes(name))
+    source = Source(name, items, stamps(read), size, notes=lambda: notes + shapes.notes(name))
+    if isinstance(shapes, Shapes):
+        source.first_empty = lambda: shapes.first_empty
+    return source
 
 
 def _pieces(path: Path, encoding: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from smallforge.config.settings import DataSettings
+from smallforge.data.rows.answer_columns import AnswerColumns
 from smallforge.data.rows.cells import BadRow, json_text, unpacked
 from smallforge.data.rows.groups import Group, Inferred, LeftOut
 from smallforge.data.rows.messages import (
@@ -36,12 +37,14 @@ _PLAIN_EXCHANGES = tuple(product(PLAIN_PROMPTS, ("response", "answer", "output",
 """These are tried last, so that they change nothing about a row that has another shape too."""
 _PROMPT_PARTS = (*PLAIN_PROMPTS, "instruction", "context", "passage", "choices", "options")
 _ACCEPTED = (
-    "Accepted: text; content; messages; conversations; instruction with output or response; "
+    "Name the column of the prompts or texts with --prompt-column, and that of the answers or "
+    "labels with --response-column. For plain text without answers, pass --text-column. "
+    "Accepted without flags: text; content; messages; conversations; "
+    "instruction with output or response; "
     "prompt, question, query or input with completion, response, answer or output; "
-    "context with question and answer{}. "
-    "Name other columns with --text-column, or with --prompt-column "
-    "and --response-column, or for preferences with --prompt-column, --chosen-column and "
-    "--rejected-column. --prompt-template joins several columns, and --no-header numbers them."
+    "context with question and answer{}.\n"
+    "For preferences, pass --prompt-column, --chosen-column and --rejected-column. "
+    "--prompt-template joins several columns, and --no-header numbers them."
 )
 _ANSWERS = ("output", "response", "completion", "answer", "label")
 """Where the answer to a --prompt-template is looked for, unless --response-column names it."""
@@ -65,10 +68,14 @@ class Shapes:
             )
         else:
             named = _names(data.prompt_column, data.response_column) or _names(data.text_column)
+        self._answers = AnswerColumns(data.response_column)
+        if self._answers.keys.keys() & set(named[:-1]):
+            raise InputError("--response-column names a column of the prompt. Take it out.")
         self.known: list[tuple[str, ...]]
         if named:
             self.known = [] if self._own else [tuple(named)]
-            self.advice = f"Asked for: {', '.join(named)}."
+            asked = [*named[:-1], *(self._answers.keys or named[-1:])]
+            self.advice = f"Asked for: {', '.join(asked)}."
             if data.prompt_template and not data.chosen_column:
                 self.known = list(self._templates)
                 if not data.response_column:
@@ -99,9 +106,13 @@ class Shapes:
         self._reader = MessageReader(self._ignored, self._note_unused)
         self._unused: dict[str, None] = {}
         self._counts: Counter[str] = Counter()
+        self.first_empty = ""
+        """The place of the first row that had nothing to learn from."""
 
     def fits(self, columns: Collection[str]) -> bool:
         shapes = (*self.known, *(shape.columns for shape in self._own))
+        if self._answers.can_join(columns):
+            columns = [*columns, self._answers.name]
         return any(all(name in columns for name in shape) for shape in shapes)
 
     def read_all(self, rows: Iterable[Row]) -> Iterator[Item | None]:
@@ -114,6 +125,8 @@ class Shapes:
                 first_rows.setdefault(item.inferred, row.place)
                 _refuse_gap(first_rows)
             if marked == self._counts["marked rows"] + self._left_out.total():
+                if item is None and not self.first_empty:
+                    self.first_empty = row.place
                 yield item
 
     def read(self, row: Row) -> Item | None:
@@ -143,7 +156,7 @@ class Shapes:
             for each, n in self._inferred.items()
         ]
         if self._unused:
-            notes.append(f"These fields of {name} are not used: {', '.join(self._unused)}.")
+            notes.append(f"These columns of {name} are not used: {', '.join(self._unused)}.")
         return notes
 
     def _note_unused(self, fields: Fields) -> None:
@@ -155,6 +168,7 @@ class Shapes:
         if isinstance(row.values, str):
             return row.values if row.values.strip() else None
         fields = Fields(row.values, "The row", self._ignored)
+        self._answers.join(fields)
         shapes = [shape for shape in self.known if all(name in fields.names for name in shape)]
         for own in self._own:
             telling = (name for name in own.columns if (name,) not in self.known)
