@@ -60,13 +60,15 @@ def summary_tables(scores: dict[str, Any]) -> list[list[list[str]]]:
     if baseline := scores.get("baseline"):
         compared.append(line(baseline["name"], baseline))
     answers = [["text", "prediction", "confidence", "expected"]]
+    # Fields are shown one below the other, and can only be checked against the whole text.
+    longest = _LONGEST_TEXT * (4 if "per_field" in scores else 1)
     for row in scores["examples"]:
         sure = "-" if row.get("confidence") is None else f"{row['confidence']:.2f}"
-        expected = "the same" if row["exact_match"] else _cut(row["reference"], 2 * _LONGEST_TEXT)
+        expected = "the same" if row["exact_match"] else _cut(row["reference"], 2 * longest)
         answers.append(
             [
-                _cut(row["prompt"], _LONGEST_TEXT),
-                _cut(row["text"], 2 * _LONGEST_TEXT),
+                _cut(row["prompt"], longest),
+                _cut(row["text"], 2 * longest),
                 sure,
                 expected,
             ]
