@@ -168,6 +168,7 @@ class Shapes:
         if isinstance(row.values, str):
             return row.values if row.values.strip() else None
         fields = Fields(row.values, "The row", self._ignored)
+        written = fields.names[:_MOST_NAMES]
         self._answers.join(fields)
         shapes = [shape for shape in self.known if all(name in fields.names for name in shape)]
         for own in self._own:
@@ -179,7 +180,7 @@ class Shapes:
                 self._note_unused(fields)
                 return group
         if not shapes and fields.names:
-            columns = ", ".join(name[:40] for name in fields.names[:_MOST_NAMES])
+            columns = ", ".join(name[:40] for name in written)
             raise BadRow(f"The columns are {columns}. {self.advice}")
         if self._version == 1:
             from smallforge.data.rows.legacy import read_row
