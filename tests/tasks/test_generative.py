@@ -55,8 +55,11 @@ def test_eval_keeps_the_keys_of_answers_and_adds_those_of_fields(fields, cli):
     assert {"loss", "chrf", "macro_f1", "confusions"} <= scores.keys()
     assert scores["per_field"].keys() == {"by", "to"} and scores["baseline"]["name"]
     assert scores["exact_match"] == fields.task_scores["exact_match"]
-    # No answer is right, and half a row is added to each side.
-    assert scores["mean_confidence"] == pytest.approx(0.5 / (scores["rows"] + 1), abs=0.01)
+    # Half a row is added to each side.
+    right = scores["exact_match"] * scores["rows"]
+    assert scores["mean_confidence"] == pytest.approx(
+        (right + 0.5) / (scores["rows"] + 1), abs=0.01
+    )
 
 
 def test_scoring_the_best_weights_leaves_the_last_ones_and_a_resumed_run_is_the_same(
