@@ -138,6 +138,6 @@ def test_prompts_are_read_from_lines_and_tables_without_their_answers(name, cont
 
 
 def test_a_table_without_prompts_names_its_columns():
-    Path("a.csv").write_text("id,question\n1,why\n")
-    with pytest.raises(smallforge.InputError, match=r"id, question.*--prompt-column"):
+    Path("a.csv").write_text("id,topic\n1,why\n")
+    with pytest.raises(smallforge.InputError, match=r"id, topic.*--prompt-column"):
         read_prompts(Path("a.csv"), DataSettings())
