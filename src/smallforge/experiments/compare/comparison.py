@@ -74,6 +74,7 @@ def compare(
         if candidate is None or settings.output.dir or candidate == folders.default_folder(request):
             break
     folder = RunFolder(candidate or folders.default_folder(request))
+    folders.refuse_other_files(folder)  # before each entrant is checked, which can take long
     groups = [
         SizeGroup.planned(each, folder.path, conditions, version, match, tokens_per_parameter)
         for each in lineups

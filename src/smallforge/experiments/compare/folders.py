@@ -50,11 +50,16 @@ def format_of(folder: Path | None) -> int:
     return int(read_json(folder / _REQUEST).get("format", 1))
 
 
+def refuse_other_files(folder: RunFolder) -> None:
+    """Refuse a folder that is in use for something other than a comparison."""
+    if not (folder.path / _REQUEST).is_file():
+        folder.refuse_occupied()
+
+
 def open_comparison(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
     """Return the request that the comparison began with. Only its seeds and sizes may change."""
-    file = folder.path / _REQUEST
-    if not file.is_file():
-        folder.refuse_occupied()
+    refuse_other_files(folder)
+    if not (file := folder.path / _REQUEST).is_file():
         write_json(file, request | {"format": FORMAT})
     original: dict[str, Any] = read_json(file)
     if original.get("format", 1) > FORMAT:
