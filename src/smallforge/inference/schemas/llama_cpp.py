@@ -24,12 +24,17 @@ def llama_cpp_schema(call: CallSettings) -> Schema:
     which keys can occur.
     """
     schema = call.json_schema or {}
-    is_closed = "properties" in schema and schema.get("additionalProperties") is False
-    if is_closed and (call.key_orders or not schema.get(ANY_ORDER)):
+    if _is_plain_object(schema) and (call.key_orders or not schema.get(ANY_ORDER)):
         orders = list(_orders(schema, call))
         if len(orders) > 1 or call.key_orders or _early_keys(orders[0], schema):
             schema = _any_of(orders, schema)
     return _padded(_with_repeats(schema))
+
+
+def _is_plain_object(schema: Schema) -> bool:
+    """It has only the keys that it lists, and they can move into an `anyOf` of their own."""
+    is_closed = "properties" in schema and schema.get("additionalProperties") is False
+    return is_closed and "anyOf" not in schema and '"#/properties' not in json.dumps(schema)
 
 
 def _orders(schema: Schema, call: CallSettings) -> Iterator[Schema]:

@@ -38,16 +38,17 @@ def key_orders(
         return {}
     choice, allowed = next(iter(keys_by_choice.items()), (None, {"": free}))
     keys = {value: [key for key in free if key in some] for value, some in allowed.items()}
-    if sum(map(len, keys.values())) > MOST_LISTED:
+    fixed = len(schema["properties"]) - len(free)
+    if sum(fixed + len(some) for some in keys.values()) > MOST_LISTED:
         return {}
     written = [
         (answer[choice] if choice is not None else "", tuple(filter(free.__contains__, answer)))
         for answer in answers[:: -(-len(answers) // _MOST_ANSWERS)]
     ]
-    trial = _cover([each for at, each in enumerate(written, 1) if at % _HELD_OUT], keys)
+    trial = _cover([each for at, each in enumerate(written, 1) if at % _HELD_OUT], keys, fixed)
     new = written[_HELD_OUT - 1 :: _HELD_OUT]
     following = sum(any(_follows(some, order) for order in trial[value]) for value, some in new)
-    return _cover(written, keys) if following >= _LEAST_FOLLOWING * len(new) else {}
+    return _cover(written, keys, fixed) if following >= _LEAST_FOLLOWING * len(new) else {}
 
 
 def _follows(keys: Keys, order: list[str]) -> bool:
@@ -55,15 +56,20 @@ def _follows(keys: Keys, order: list[str]) -> bool:
     return all(key in rest for key in keys)
 
 
-def _cover(written: list[Written], keys: dict[str, list[str]]) -> dict[str, list[list[str]]]:
-    """Each sequence joins the first order that it fits. If none does, it starts one."""
+def _cover(
+    written: list[Written], keys: dict[str, list[str]], fixed: int
+) -> dict[str, list[list[str]]]:
+    """Each sequence joins the first order that it fits. If none does, it starts one.
+
+    Each order will also list the `fixed` keys that all answers begin with.
+    """
     orders = {value: [_PartialOrder(some)] for value, some in keys.items()}
-    listed = sum(map(len, keys.values()))
+    listed = sum(fixed + len(some) for some in keys.values())
     for value, sequence in _likeliest_first(written, keys):
         order = next((each for each in orders[value] if each.allows(sequence)), None)
-        if order is None and listed + len(keys[value]) <= MOST_LISTED:
+        if order is None and listed + fixed + len(keys[value]) <= MOST_LISTED:
             orders[value].append(order := _PartialOrder(keys[value]))
-            listed += len(keys[value])
+            listed += fixed + len(keys[value])
         if order is not None:
             order.add(sequence)
     return {value: [order.completed() for order in some] for value, some in orders.items()}

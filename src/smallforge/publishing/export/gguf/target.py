@@ -52,7 +52,8 @@ class GgufFile(Target):
     def side_files(self, run: Loaded) -> dict[str, tuple[Path, str]]:
         files = {}
         if schema := run.record.call.json_schema:
-            text = json.dumps(llama_cpp_schema(run.record.call), ensure_ascii=False) + "\n"
+            shipped = llama_cpp_schema(run.record.call)
+            text = json.dumps(shipped, indent=2, ensure_ascii=False) + "\n"
             files["schema"] = self._beside("schema.json", text)
         if labels := run.record.call.labels:
             files["grammar"] = self._beside("labels.gbnf", labels_gbnf(labels))

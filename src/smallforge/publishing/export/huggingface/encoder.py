@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from smallforge.data.rows.messages import Conversation
 from smallforge.models.huggingface.encoder import CALIBRATION, Encoder
 from smallforge.models.huggingface.mean_pooling import pooling_block
 from smallforge.publishing.card import code_block, model_card
 from smallforge.publishing.export.huggingface.field_reader import reader_snippet, write_reader
 from smallforge.publishing.export.huggingface.folder import DTYPES
+from smallforge.publishing.export.samples import real_prompt
 from smallforge.publishing.export.target import Verified
 from smallforge.publishing.export.verification import SAMPLE, failure, loading_back
 from smallforge.runs.call_settings import EXPORTED_CALL
@@ -79,22 +81,30 @@ def _snippet(model: Encoder, name: str) -> str:
 
 
 def verify_encoder(run: Loaded, folder: Path, dtype: str) -> Verified:
+    """Compares the export with the run on a sample text, and on the first text of its data."""
     from transformers import AutoTokenizer
 
     model = run.model
     assert isinstance(model, Encoder)
-    [ids] = run.vocabulary.tokenizer.encode_framed([SAMPLE])
-    inputs = torch.tensor(ids[: run.settings.training.seq_len], dtype=torch.int64)[None]
+    prompt = real_prompt(run)
+    real = prompt.messages[-1].get("content") if isinstance(prompt, Conversation) else prompt
+    texts, differences = [SAMPLE, real] if real else [SAMPLE], []
     with loading_back("transformers", folder):
         tokenizer: Any = AutoTokenizer.from_pretrained(folder)
-        same = tokenizer.encode(SAMPLE, verbose=False) == ids.tolist()
-        logits = model.task_head.auto_class.from_pretrained(folder)(inputs).logits.float()
-    if not same:
-        raise failure("transformers reads a sample text as other tokens than the run does")
-    expected = model(inputs).logits
-    difference = float((logits - expected).abs().max())
-    if not (logits.softmax(-1) - expected.softmax(-1)).abs().max() <= _TOLERANCES.get(
-        dtype, _ROUNDED
-    ):
-        raise failure(f"its logits are up to {difference:.3g} from the run's")
-    return Verified("transformers", difference)
+        exported = model.task_head.auto_class.from_pretrained(folder)
+    for text, ids in zip(texts, run.vocabulary.tokenizer.encode_framed(texts), strict=True):
+        inputs = torch.tensor(ids[: run.settings.training.seq_len], dtype=torch.int64)[None]
+        with loading_back("transformers", folder):
+            # The run takes a special token that the data spells out as text.
+            found = tokenizer.encode(text, verbose=False, split_special_tokens=text != SAMPLE)
+            logits = exported(inputs).logits.float()
+        if found != ids.tolist():
+            raise failure(
+                "transformers reads a sample text or a real one as other tokens than the run does"
+            )
+        expected = model(inputs).logits
+        differences.append(float((logits - expected).abs().max()))
+        furthest = (logits.softmax(-1) - expected.softmax(-1)).abs().max()
+        if not furthest <= _TOLERANCES.get(dtype, _ROUNDED):
+            raise failure(f"its logits are up to {differences[-1]:.3g} from the run's")
+    return Verified("transformers", max(differences))
