@@ -107,3 +107,8 @@ def test_lumias_micro_batches_become_steps():
 def test_a_lumia_stream_is_scheduled_over_50000_micro_batches():
     settings = from_file("training: {max_steps: -1}\ndata: {hf_repo: a/b}", recipe="lumia")
     assert settings.training.max_steps == 12_500
+
+
+def test_changing_what_was_parsed_does_not_change_the_next_reading():
+    parse_yaml("model: {layers: 2}", "x")["model"].clear()
+    assert parse_yaml("model: {layers: 2}", "x") == {"model": {"layers": 2}}
