@@ -49,6 +49,6 @@ jobs:
       - run: python -m smallforge doctor
       - if: ${{ !cancelled() }}
         # llama.cpp and a browser are provided on Linux alone, so their tests may skip here.
-        run: CI=false python -m pytest -n 2 --dist loadfile
+        run: CI=false python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
         env:
           PYTHONUTF8: "1" # the tests write their own files without naming an encoding

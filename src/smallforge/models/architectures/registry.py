@@ -82,7 +82,7 @@ def configure(
             raise InputError(f"{name} has no setting model.{key}. {hint}")
     values = size_options(settings, of) | {"context": seq_len} | settings.options
     try:
-        config = _validator(config_class).validate_python(
+        config = _validator(config_class).validate_python(  # type: ignore[arg-type]
             values | {"vocab_size": vocab_size, "pad_id": pad_id}
         )
     except ValidationError as error:
