@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from smallforge.config.settings import LoraSettings
 from smallforge.models.adapters.lean_adapter import LeanAdapter
 from smallforge.models.adapters.lora import add_adapters
+from smallforge.models.huggingface.lean_norm import LeanNorm, replace_frozen_norms
 from smallforge.models.huggingface.packing import FAMILIES, Packing
 from smallforge.models.huggingface.pretrained import Pretrained
 
@@ -52,22 +53,40 @@ def test_packed_rows_get_the_gradient_of_the_librarys_padded_ones(family, option
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_in_bfloat16_the_lean_adapter_learns_what_pefts_does():
-    model, ids, gradients = tiny("llama"), torch.randint(23, (3, 9)), []
-    settings, cpu = LoraSettings(enabled=True, rank=4), torch.device("cpu")
-    add_adapters(model.core, settings, 23, cpu, [], range(0), torch.bfloat16)
+@pytest.mark.parametrize(
+    ("dtype", "dropout", "tolerance"),
+    [(torch.bfloat16, 0, 0.1), (torch.float32, 0, 1e-5), (torch.float32, 0.3, 1e-5)],
+)
+def test_the_lean_adapter_learns_what_pefts_does(dtype, dropout, tolerance):
+    model, ids, gradients = tiny("llama", attention_bias=True), torch.randint(23, (1, 9)), []
+    settings, cpu = LoraSettings(enabled=True, rank=4, dropout=dropout), torch.device("cpu")
+    add_adapters(model.core, settings, 23, cpu, [], range(0), dtype)
+    model.train()
     for name, weight in model.named_parameters():
-        if "lora_B" in name:
+        if "lora_B" in name or name.endswith("bias"):
             weight.data.normal_(std=0.05)
     plain = copy.deepcopy(model.core)
     lean = [layer for layer in plain.modules() if isinstance(layer, LeanAdapter)]
     for layer in lean:
         layer.__class__ = LeanAdapter.__base__
     for each in (model, plain):
-        with torch.autocast("cpu", torch.bfloat16):
+        torch.manual_seed(1)
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
             each(ids).logits.float().square().mean().backward()
         gradients.append(
             torch.cat([w.grad.flatten() for w in each.parameters() if w.requires_grad])
         )
     assert len(lean) == 14
-    assert (gradients[0] - gradients[1]).norm() < 0.1 * gradients[1].norm()
+    assert (gradients[0] - gradients[1]).norm() < tolerance * gradients[1].norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"])
+def test_a_lean_norm_gives_the_output_and_gradient_of_the_librarys(family):
+    stock = tiny(family).core.requires_grad_(False)
+    stock.model.norm.weight.normal_()
+    replace_frozen_norms(lean := copy.deepcopy(stock))
+    x, weights = torch.randn(2, 5, 16, requires_grad=True), torch.randn(2, 5, 16)
+    outputs = [each.model.norm(x) for each in (lean, stock)]
+    assert isinstance(lean.model.norm, LeanNorm)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, weights) for out in outputs))

@@ -3,20 +3,63 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import Linear
 from torch import Tensor
 
 
 class LeanAdapter(Linear):
-    """peft's own casts its input to float32 and back, and scales and adds in two more passes."""
+    """peft's own casts, scales and adds in separate passes, both forward and backward. Here the
+    adapter's products are added straight into those of the frozen layer."""
 
     def forward(self, x: Tensor, *more: Any, **options: Any) -> Tensor:
         base: Any = self.base_layer
-        half = x.is_cpu and torch.is_autocast_enabled("cpu") and base.weight.dtype == torch.bfloat16
-        if not half:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        if not x.is_cpu or base.weight.dtype != dtype or torch.compiler.is_compiling():
             return super().forward(x, *more, **options)
-        rows = x.reshape(-1, x.shape[-1]).bfloat16()
-        narrow = self.lora_A["default"](self.lora_dropout["default"](rows))
-        up: Any = self.lora_B["default"].weight
-        out: Tensor = base(rows).addmm_(narrow, up.bfloat16().T, alpha=self.scaling["default"])
+        rows, dropout = x.reshape(-1, x.shape[-1]).to(dtype), self.lora_dropout["default"]
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        out: Tensor = _AdaptedLinear.apply(
+            rows,
+            dropout(rows) if self.training and getattr(dropout, "p", 0) else None,
+            base.weight,
+            None if base.bias is None else base.bias.to(dtype),
+            down.to(dtype),
+            up.to(dtype),
+            self.scaling["default"],
+        )
         return out.view(*x.shape[:-1], -1)
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """`x @ weight.T + bias + scale * dropped @ down.T @ up.T`, where `weight` is frozen. Without
+    dropout, `dropped` is None and stands for `x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropped: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor,
+        up: Tensor,
+        scale: float,
+    ) -> Tensor:
+        read = x if dropped is None else dropped
+        narrow = (read @ down.T).mul_(scale)
+        ctx.save_for_backward(read, weight, down, up, narrow)
+        ctx.scale, ctx.drops = scale, dropped is not None
+        return F.linear(x, weight, bias).addmm_(narrow, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        read, weight, down, up, narrow = ctx.saved_tensors
+        of_narrow = (grad @ up).mul_(ctx.scale)
+        of_x = grad @ weight if ctx.needs_input_grad[0] else None
+        of_dropped = of_narrow @ down if ctx.needs_input_grad[1] else None
+        if of_x is not None and not ctx.drops:
+            of_x.addmm_(of_narrow, down)
+        of_bias = grad.sum(dim=0) if ctx.needs_input_grad[3] else None
+        # A CPU multiplies faster with the rank as the rows of the result than as its columns.
+        return of_x, of_dropped, None, of_bias, of_narrow.T @ read, (narrow.T @ grad).T, None

@@ -11,6 +11,7 @@ from smallforge.config.settings import LoraSettings
 from smallforge.layers.feedforward import Projection
 from smallforge.models.adapters.token_rows import ADDED, added_rows, train_rows
 from smallforge.models.huggingface.hub_kernels import import_bitsandbytes
+from smallforge.models.huggingface.lean_norm import replace_frozen_norms
 from smallforge.system.errors import InputError, suggestion
 from smallforge.system.heap import trim_heap
 
@@ -109,7 +110,7 @@ def add_adapters(
     own_config = None if is_huggingface else vars(core).pop("config", None)
     inject_adapter_in_model(config, core)
     for layer in map(core.get_submodule, targets):
-        if isinstance(layer.base_layer, _HalfLinear):
+        if type(layer.base_layer) in (nn.Linear, _HalfLinear):
             layer.__class__ = LeanAdapter
     if own_config is not None:
         core.config = own_config
@@ -119,6 +120,8 @@ def add_adapters(
             tensor.data = tensor.data.float()  # adapters too, which peft makes like their layer
     for weight in fresh:
         weight.requires_grad_()
+    if device.type == "cpu":
+        replace_frozen_norms(core)
     if tokens:
         train_rows([layer for layer in ends.values() if not layer.weight.requires_grad], tokens)
 
