@@ -1,5 +1,7 @@
 """Cross-entropy against a sample of the vocabulary (Jean et al., 2015), for a cheaper step."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +30,33 @@ def sampled_cross_entropy(
     of_drawn, of_targets = F.embedding(torch.cat([drawn, targets]), weight).split(
         [size, len(targets)]
     )
-    logits = F.linear(states, of_drawn).to(weight.dtype).add_(rarity[drawn])
-    others = logits.masked_fill_(drawn == targets[:, None], -1e4).logsumexp(dim=1)
+    columns = torch.searchsorted(drawn, targets).clamp(max=size - 1)
+    left_out = torch.where(drawn[columns] == targets, -1e4, 0).to(weight.dtype)
+    others = _LogSumExp.apply(states, of_drawn, rarity[drawn], columns[:, None], left_out[:, None])
     gap = others - (states * of_targets).sum(dim=1)
     return F.softplus(gap - rarity[targets]).sum(), F.softplus(gap.detach()).sum()
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Of each row of `states @ weight.T + bias`, after `change` is added to one of its columns.
+
+    It works in one buffer of logits, where autograd would fill six.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, columns: Tensor, change: Tensor
+    ) -> Tensor:
+        product = F.linear(states, weight)
+        logits = product.to(bias.dtype).add_(bias).scatter_add_(1, columns, change)
+        top = logits.amax(dim=1)
+        shares = torch.softmax(logits, dim=1, out=logits)
+        ctx.save_for_backward(states, weight, shares.to(product.dtype))
+        return top - shares.amax(dim=1).log()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        states, weight, shares = ctx.saved_tensors
+        of_states = (shares @ weight.to(shares.dtype)) * grad[:, None]
+        of_weight = shares.T @ (states * grad[:, None]).to(shares.dtype)
+        return of_states.to(states.dtype), of_weight.to(weight.dtype), None, None, None

@@ -106,6 +106,16 @@ def test_a_sample_of_every_token_gives_the_full_loss_and_gradients():
     assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(expected, inputs))
 
 
+def test_a_target_is_left_out_of_the_sample_only_where_it_was_drawn():
+    torch.manual_seed(0)
+    states, weight, targets = torch.randn(6, 4), torch.randn(6, 4), torch.arange(6)
+    chances = torch.tensor([1, 1e-9, 1, 1, 1e-9, 1e-9], dtype=torch.float64)
+    logits = F.linear(states, weight)
+    counted = (chances == 1) | torch.eye(6, dtype=torch.bool)
+    expected = F.cross_entropy(logits.masked_fill(~counted, -1e9), targets, reduction="sum")
+    assert_close(sampled_cross_entropy(states, weight, targets, chances)[1], expected)
+
+
 def test_a_sampled_softmax_learns_the_true_frequencies():
     torch.manual_seed(0)
     truth = F.normalize(1 / torch.arange(1.0, 201), p=1, dim=0)
