@@ -177,19 +177,38 @@ def test_the_rate_falls_with_the_passes_only_if_the_decay_cannot_rise(kind, opti
 @pytest.mark.parametrize(
     ("computer", "minutes", "tokens", "options", "expected"),
     [
-        (TWO_CORES, 3, 10**7, {}, (5, 2048, 512)),
+        (TWO_CORES, 3, 10**7, {}, (5, 4096, 512)),
         (TWO_CORES, 3, 10**7, {"seq_len": 50}, (5, 50, 512)),
-        (TWO_CORES, 3, 10**7, {"set": {"model.count_order": 0}}, (0, 2048, 512)),
+        (TWO_CORES, 3, 10**7, {"set": {"model.count_order": 0}}, (0, 4096, 512)),
         (TWO_CORES, 3, 10**7, {"set": {"model.ngram_order": 0}}, (0, 0, 512)),
         (TWO_CORES, 3, 10**7, {"ngram_model": False}, (0, 0, 512)),
         (H100, 240, 10**10, {}, (0, 0, None)),
-        (H100, 240, 10**10, {"ngram_model": True}, (5, 2048, None)),
+        (H100, 240, 10**10, {"ngram_model": True}, (5, 4096, None)),
     ],
 )
 def test_counts_and_sampling_are_for_small_models(computer, minutes, tokens, options, expected):
     spent, shape, _ = spend(computer, minutes, tokens, **options)
     assert (shape.count_order, shape.recall, spent.draft.training.sampled_tokens) == expected
     assert shape.count_rows * 8 < 17e6
+
+
+@pytest.mark.parametrize(
+    ("computer", "options", "expected"),
+    [
+        (TWO_CORES, {}, ("counts", 0.35, True, None)),
+        (TWO_CORES, {"ngram_model": False}, ("counts", 0.35, True, 2048)),
+        (TWO_CORES, {"ngram_model": False, "seq_len": 64}, ("counts", 0.35, True, None)),
+        (TWO_CORES, {"model": "llama", "ngram_model": False}, ("counts", 0.35, None, None)),
+        (TWO_CORES, {"set": {"training.embedding_init": "random"}}, ("random", 1, True, None)),
+        (TWO_CORES, {"model": "cozet"}, ("random", 1, None, None)),
+        (TWO_CORES, {"size": "tiny"}, ("random", 1, None, None)),
+        (T4, {}, ("random", 1, None, None)),
+    ],
+)
+def test_a_network_whose_shape_is_chosen_gets_what_helps_a_short_run(computer, options, expected):
+    draft = spend(computer, 3, 10**7, **options)[0].draft
+    own = map(draft.model.options.get, ("attention_gate", "read_length"))
+    assert (draft.training.embedding_init, draft.optimizer.embedding_lr_ratio, *own) == expected
 
 
 def test_a_request_cannot_be_changed():

@@ -38,7 +38,7 @@ from smallforge.evaluation.task_scores import Baseline, Scoring, measure_answers
 from smallforge.evaluation.translation import measure_translations
 from smallforge.evaluation.words import word_scores
 from smallforge.inference.decoding import BATCH_SIZE
-from smallforge.models.ngram.switch import cache_length
+from smallforge.models.ngram.switch import scoring_length
 from smallforge.planning.rules.corpus import load_corpus
 from smallforge.planning.rules.labels import find_label_columns
 from smallforge.publishing.report.scores import keep_scores
@@ -170,7 +170,7 @@ class Evaluation:
             inherited = {f"data.{name}": getattr(own.data, name) for name in named}
         else:
             inherited = {key: value for key, value in own.flat().items() if key.startswith("data.")}
-        length = max(each.settings.training.seq_len, cache_length(each.settings))
+        length = scoring_length(each.settings)
         source, target = self._direction[::-1] if self._turned else self._direction
         prefixed = each if each.folder or each.settings.data.source_prefix else self._owner
         inherited["data.source_prefix"] = prefixed.settings.data.source_prefix

@@ -246,6 +246,9 @@ class TrainingSettings(Section):
     ngram_model: bool | None = None
     """Blend the network's predictions with an n-gram model of the training text. By default, the
     time budget decides."""
+    embedding_init: Literal["random", "counts"] = "random"
+    """How the token embeddings of a new built-in model start. `counts` gives similar vectors to
+    tokens that have similar neighbours in the training text."""
     sampled_tokens: Whole | None = None
     """On running text, train with a softmax over a sample of this many tokens of the vocabulary. 0
     uses all of them."""
@@ -265,6 +268,10 @@ class OptimizerSettings(Section):
     """Further arguments for a custom optimiser's constructor, as `{momentum: 0.9}`."""
     lr: Positive = 3e-3
     """The peak learning rate. By default it is chosen from the model's width."""
+    embedding_lr_ratio: Positive = 1.0
+    """The learning rate of the embeddings and the head, as a share of `lr`."""
+    adapters: Literal["adamw", "muon"] = "adamw"
+    """The rule that updates LoRA's adapters. `muon` moves them at four times `lr`."""
     ngram_lr: Positive = 0.1
     """The peak learning rate of the n-gram embeddings."""
     ngram_restart: bool = True

@@ -15,6 +15,7 @@ from smallforge.data.tokenization.vocabulary import Vocabulary
 from smallforge.evaluation.references import References
 from smallforge.jobs.hooks import Hooks
 from smallforge.jobs.machines import refuse_different_data
+from smallforge.models.embedding_init import initialise_embeddings
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.ngram.fitting import prepare_ngram_model
 from smallforge.planning import extension
@@ -93,6 +94,7 @@ def begin(request: Request, folder: RunFolder, accelerator: Accelerator, hooks: 
     if warning := overlap_warning(text):
         log.warning("%s", warning)
     ready.record = record = record.model_copy(update={"validation": text})
+    initialise_embeddings(model, ready.loop.loader.examples, settings)
     prepare_ngram_model(model, ready.loop.loader.examples, accelerator)
     if minutes := settings.training.max_minutes:
         choices = settings.values_from("budget")
@@ -184,6 +186,8 @@ def reopen(
     ready = _ready(plan, facts, model, accelerator, record)
     if checkpoint:
         restore(ready.loop, checkpoint)
+    else:
+        initialise_embeddings(model, ready.loop.loader.examples, settings)
     prepare_ngram_model(model, ready.loop.loader.examples, accelerator)
     state, minutes = ready.loop.state, settings.training.max_minutes
     if _lengths(before) != _lengths(settings.flat()) or (extending and state.stopped_early):

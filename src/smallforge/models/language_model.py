@@ -179,6 +179,10 @@ class Decoder(LanguageModel):
     """Whether it can have an n-gram model, and n-gram embeddings unless its config refuses."""
     budget_feed_forward: ClassVar[int | None] = None
     """The `feed_forward` that a time budget gives it, in widths. None leaves it to the config."""
+    budget_text_options: ClassVar[tuple[str, ...]] = ()
+    """The switches that a time budget turns on when it chooses a shape for running text."""
+    starts_from_counts: ClassVar[bool] = False
+    """Whether it takes `training.embedding_init=counts`. Its last norm is then called `norm`."""
     uniform = True
 
     def __init__(self, config: ModelConfig) -> None:
@@ -194,7 +198,7 @@ class Decoder(LanguageModel):
         )
         if config.counts:
             sizes = config.count_order, config.count_rows, config.recall, config.recall_order
-            self.head = NgramHead(config.width, config.vocab_size, *sizes)
+            self.head = NgramHead(config.width, config.vocab_size, *sizes, config.neural_cache)
         else:
             self.head = projection(config.width, config.vocab_size, zero=True)
         if config.tie_embeddings:

@@ -61,6 +61,10 @@ class ModelSpec(ABC):
     """The built-in architecture that it is, or is a subclass of."""
     budget_feed_forward: int | None = None
     """The `feed_forward` that a time budget gives it, in widths."""
+    budget_text_options: tuple[str, ...] = ()
+    """The switches that a time budget turns on when it chooses a shape for running text."""
+    starts_from_counts = False
+    """Whether its embeddings can start from the counts of neighbouring tokens."""
     shardable = False
     """Whether FSDP can shard its blocks as they are built."""
     runs_code = False
@@ -131,6 +135,7 @@ class Configured(ModelSpec):
         self.options = known - set(registry.FROM_DATA)
         self.sizes, self.translates, self.recurrent = cls.sizes, cls.translates, cls.recurrent
         self.slides, self.budget_feed_forward = cls.slides, cls.budget_feed_forward
+        self.budget_text_options = cls.budget_text_options
         self.family = next(each for each in cls.__mro__ if Decoder in each.__bases__)
 
     def takes_option(self, key: str) -> bool:
@@ -163,6 +168,7 @@ class BuiltIn(Configured):
         super().__init__(registry.built_in(name))
         self.architecture = self.described_by.cls
         self.takes_ngrams = self.architecture.takes_ngrams
+        self.starts_from_counts = self.architecture.starts_from_counts
 
     def build(self, settings: Settings, vocabulary: Vocabulary) -> LanguageModel:
         pad_id = vocabulary.pad_id if self.translates else 0

@@ -16,6 +16,7 @@ from smallforge.config.model_names import names_code
 from smallforge.config.settings import ModelSettings, Settings
 from smallforge.data.tokenization.tokenizer import Tokenizer
 from smallforge.data.tokenization.vocabulary import Vocabulary
+from smallforge.layers.embedding import InputLayer
 from smallforge.layers.feedforward import Projection
 from smallforge.models.architectures.registry import Architecture
 from smallforge.models.custom.construction import configuration_of, named_parameters
@@ -54,6 +55,16 @@ class Subclass(Configured, CustomClass):
     def has_linear_head(self) -> bool:  # type: ignore[override]
         model = self._trial()
         return model is not None and type(model.head) is Projection
+
+    @cached_property
+    def starts_from_counts(self) -> bool:  # type: ignore[override]
+        """Not if it has replaced the embedding, the last norm or the head."""
+        if not (self.described_by.cls.starts_from_counts and self.has_linear_head):
+            return False
+        model = self._trial()
+        norm = getattr(model, "norm", None)
+        is_scaled = isinstance(norm, nn.LayerNorm | nn.RMSNorm) and norm.elementwise_affine
+        return is_scaled and type(getattr(model, "embedding", None)) is InputLayer
 
     def _trial(self, **options: int) -> LanguageModel | None:
         settings = Settings(model=ModelSettings(name=self.name, size="tiny", **options))

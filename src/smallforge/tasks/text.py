@@ -14,7 +14,7 @@ from smallforge.data.cache.spool import Side
 from smallforge.data.stored import Corpus
 from smallforge.data.tokenization.tokenizer import Ids
 from smallforge.layers.sampled_softmax import sampling_probabilities
-from smallforge.models.ngram.switch import cache_length, stores_text
+from smallforge.models.ngram.switch import cache_length, scoring_length, stores_text
 from smallforge.system.errors import InputError
 from smallforge.tasks.task import Task, purpose_of
 
@@ -45,7 +45,7 @@ class TextTask(Task):
             )
         start = corpus.vocabulary.tokenizer.start_ids if settings.data.reader_version > 2 else []
         if side == "val":
-            length = max(seq_len, cache_length(settings))
+            length = scoring_length(settings)
             if settings.evaluation.part != "all" and len(stored.ids) <= length + 1:
                 length = len(stored.ids) // 2  # so that there are two windows to divide
             return Windows(stored.ids, length, wrap=False, start=start)

@@ -25,6 +25,8 @@ VARIANTS = [
     *((name, {"recall": 32, "context": 8}) for name in ("gpt", "llama")),
     ("tmt", {"layers": 4, "exit_threshold": 0.3}),
     ("llama", {"heads": 4, "kv_heads": 2, "qk_norm": False}),
+    ("gpt", {"attention_gate": True, "embedding_skips": True, "context": 8, "read_length": 64}),
+    ("gpt", {"recall": 64, "neural_cache": True}),
     ("ripple", {"learned_positions": True}),
     ("cozet", {"heads": 4, "kv_heads": 2, "tie_embeddings": True}),
 ]

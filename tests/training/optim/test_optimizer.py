@@ -38,6 +38,29 @@ def test_updates_match_those_of_torch(name, tolerance, monkeypatch):
     assert_close(ours.weight, theirs.weight, atol=tolerance, rtol=0)
 
 
+def first_update(model, name, /, **settings):
+    optimizer = Optimizer(model, OptimizerSettings(lr=0.01, **settings), 999, torch.float32)
+    weight = model.get_parameter(name)
+    weight.data.zero_()
+    weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    optimizer.step(1, 1)
+    return weight.detach().clone()
+
+
+def test_embeddings_move_by_their_share_of_the_learning_rate():
+    model = nn.ModuleDict({"tokens": nn.Embedding(9, 4)})
+    slower = first_update(model, "tokens.weight", embedding_lr_ratio=0.25)
+    assert_close(4 * slower, first_update(model, "tokens.weight"))
+
+
+def test_muon_moves_an_adapter_equally_in_each_of_its_directions():
+    model = nn.ModuleDict({"lora_A": nn.Linear(64, 4, bias=False)})
+    update = first_update(model, "lora_A.weight", name="adamw", adapters="muon")
+    expected = torch.full((4,), 4 * 0.01 * 0.2 * 64**0.5)
+    assert_close(torch.linalg.svdvals(update), expected, rtol=0.2, atol=0)
+    assert_close(first_update(model, "lora_A.weight").abs(), torch.full((4, 64), 0.01))
+
+
 @given(
     st.sampled_from([(8, 8), (20, 16), (64, 16), (16, 64), (1, 9)]),
     st.sampled_from([(torch.float32, 0.19), (torch.bfloat16, 0.3)]),

@@ -12,7 +12,7 @@ from ...layers.dropout import Dropout
 from ...layers.feedforward import SquaredReLU, projection
 from ...layers.renamed import renamed
 from ...layers.rotary import Rotation, rotary_frequencies, rotate, rotation
-from ..language_model import Decoder, Features, ModelConfig, Sizes, final_gain
+from ..language_model import Decoder, Features, ModelConfig, Sizes, final_gain, require
 
 SIZES: Sizes = {
     "tiny": {"layers": 2, "width": 64},
@@ -21,14 +21,19 @@ SIZES: Sizes = {
     "medium": {"layers": 12, "width": 768, "context": 1024, "tie_embeddings": True},
     "large": {"layers": 24, "width": 1024, "context": 1024, "tie_embeddings": True},
 }
+_GATE_SCALE = 0.3
 
 
 @dataclass(kw_only=True)
 class GPTConfig(ModelConfig):
     feed_forward: int = 0  # 0 is four times the width
+    attention_gate: bool = False
+    embedding_skips: bool = False
+    read_length: int = 0  # how many tokens it scores at once, if its attention is to slide
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.read_length <= 2**16, f"read_length must be at most {2**16}")
         self.feed_forward = self.feed_forward or 4 * self.width
 
 
@@ -41,10 +46,13 @@ class Attention(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.heads = config.heads
-        self.span = config.context if config.recall > config.context else None
+        slides = max(config.recall, config.read_length) > config.context
+        self.span = config.context if slides else None
         self.mix = nn.Parameter(torch.linspace(0.0, 0.8, config.width))
         self.qkv = projection(config.width, 3 * config.width)
         self.out = projection(config.width, config.width, zero=True)
+        gate = torch.zeros(config.heads, config.width)
+        self.gate = nn.Parameter(gate) if config.attention_gate else None
 
     @renamed(turn="rope")
     def forward(self, x: Tensor, rope: Rotation, state: State | None) -> Tensor:
@@ -55,6 +63,9 @@ class Attention(nn.Module):
         q, k = rotate(qk, rope).chunk(2, dim=1)
         k, v = extend(state, "keys", k), extend(state, "values", split_heads(v, self.heads))
         mixed = sliding_attention(q, k, v, self.span) if self.span else causal_attention(q, k, v)
+        if self.gate is not None:  # It starts at 1, and lets a position turn a head down or up.
+            opened = 2 * torch.sigmoid(_GATE_SCALE * F.linear(x, self.gate))
+            mixed = (mixed.transpose(1, 2) * opened[..., None]).transpose(1, 2)
         out: Tensor = self.out(merge_heads(mixed))
         return out
 
@@ -83,6 +94,8 @@ class Block(nn.Module):
 class GPT(Decoder):
     Config, sizes, slides = GPTConfig, SIZES, True
     budget_feed_forward = 3
+    budget_text_options = ("attention_gate", "embedding_skips")
+    starts_from_counts = True
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__(config)
@@ -92,6 +105,10 @@ class GPT(Decoder):
             for _ in range(config.layers)
         )
         self.norm = final_gain(nn.LayerNorm(config.width, bias=False), config)
+        self.window = max(self.window or 0, config.read_length)
+        # Each block reads a learnt blend of the residual stream and the token's embedding.
+        shares = torch.tensor([1.0, 0.0]).repeat(config.layers, 1)
+        self.skips = nn.Parameter(shares) if config.embedding_skips else None
 
     def build_attention(self, config: GPTConfig) -> nn.Module:
         """One block's attention, called as `(x, rope, state)`. A subclass may build another."""
@@ -106,7 +123,9 @@ class GPT(Decoder):
     ) -> Features:
         start = advance(cache, ids.shape[1])
         rope = rotation(rotary_frequencies(self.head_size, ids.device), start, ids.shape[1])
-        x = self.embedding(ids, state_of(cache, "embedding"))
+        x = embedded = self.embedding(ids, state_of(cache, "embedding"))
         for index, block in enumerate(self.blocks):
+            if self.skips is not None:
+                x = torch.addcmul(x * self.skips[index, 0], embedded, self.skips[index, 1])
             x = block(x, rope, state_of(cache, index))
         return self.blended(Features(self.norm(x)), ids, cache)

@@ -98,6 +98,7 @@ class Block(nn.Module):
 
 class Llama(Decoder):
     Config, sizes, slides = LlamaConfig, SIZES, True
+    starts_from_counts = True
     config: LlamaConfig
 
     def __init__(self, config: LlamaConfig) -> None:

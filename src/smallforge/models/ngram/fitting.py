@@ -4,6 +4,7 @@ Neither the network nor the counts have seen that text, so the gate learns how f
 trusted on new text, however well they have memorised the rest.
 """
 
+from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,9 +15,9 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from smallforge.data.batching.batches import Examples
-from smallforge.data.batching.mixture import Mixture
+from smallforge.data.batching.texts import first_tokens, texts_of
 from smallforge.data.batching.windows import Windows
-from smallforge.models.ngram import counts
+from smallforge.models.ngram import counts, neural_cache
 from smallforge.models.ngram.head import NgramHead, log_shares, signs_of_counts, signs_of_network
 from smallforge.system.accelerator import Accelerator
 from smallforge.system.console import log
@@ -28,13 +29,8 @@ _evidence: WeakKeyDictionary[NgramHead, tuple[Tensor, Tensor]] = WeakKeyDictiona
 """What the counts say of the text set aside, which stays the same throughout a run."""
 
 
-def _texts(train: Examples) -> list[Windows]:
-    sources = train.sources if isinstance(train, Mixture) else [train]
-    return [source for source in sources if isinstance(source, Windows)]
-
-
 def set_aside(train: Examples) -> list[Tensor]:
-    return [row for text in _texts(train) for row in text.set_aside()]
+    return [row for text in texts_of(train) for row in text.set_aside()]
 
 
 def gate_tokens(train: Examples) -> int:
@@ -47,7 +43,7 @@ def prepare_ngram_model(model: nn.Module, train: Examples, accelerator: Accelera
     if not isinstance(head := model.head, NgramHead):
         return
     if head.order > 1 and head.counts[0] == counts.NO_KEY:
-        _fill_table(head, _texts(train))
+        _fill_table(head, texts_of(train))
         log.info(
             "The n-gram model stores the commonest runs of up to %d tokens of your text, which "
             "can be read out of it. To leave it out, pass --no-ngram-model.",
@@ -58,8 +54,7 @@ def prepare_ngram_model(model: nn.Module, train: Examples, accelerator: Accelera
 
 
 def _fill_table(head: NgramHead, texts: list[Windows]) -> None:
-    share = min(MOST_COUNTED_TOKENS / sum(len(text.ids) for text in texts), 1)
-    ids = np.concatenate([text.ids[: int(share * len(text.ids))] for text in texts])
+    ids = first_tokens(texts, MOST_COUNTED_TOKENS)
     keys = count_ngrams(torch.from_numpy(ids.astype(np.int32)), head.order, len(head.counts))
     head.counts[: len(keys)] = torch.from_numpy(keys)
 
@@ -95,7 +90,7 @@ def fit_gate(model: Any, train: Examples, accelerator: Accelerator) -> dict[str,
     rows = [row.to(accelerator.device) for row in set_aside(train)]
     if not isinstance(head, NgramHead) or not rows:
         return {}
-    signs, network = [], []
+    signs, network, cache_signs, cached = [], [], [], []
     with torch.no_grad(), accelerator.autocast():
         head.train()  # so that `features` stops at the hidden states
         for row in rows:
@@ -104,12 +99,28 @@ def fit_gate(model: Any, train: Examples, accelerator: Accelerator) -> dict[str,
                 log_p, p = head.network(some)
                 signs.append(signs_of_network(log_p, p))
                 network.append(log_p.gather(1, targets))
+            for its_signs, log_p in _cache_evidence(head, states, row):
+                cache_signs.append(its_signs)
+                cached.append(log_p)
         head.eval()
     of_counts, counted = _evidence.get(head) or _count_evidence(head, rows)
+    if cached:
+        of_counts = neural_cache.with_signs(of_counts, torch.cat(cache_signs))
+        counted = torch.cat([counted, torch.cat(cached)], dim=1)
     experts = torch.cat([torch.cat(network), counted], dim=1).cpu()
     if experts.isfinite().all():
         _descend(head, torch.cat([of_counts, torch.cat(signs)], dim=1).cpu(), experts)
     return {"network_loss": -float(experts[:, 0].mean())}
+
+
+def _cache_evidence(head: NgramHead, states: Tensor, row: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """What the gate sees of the neural cache, and the log-probability that it gives the target."""
+    directions = neural_cache.directions_of(states, head.exact)
+    for start in range(0, len(states) if head.neural_cache else 0, 256):
+        end = min(start + 256, len(states))
+        found = neural_cache.recall(directions, row, start, end, head.recall)
+        right = found.shares * (found.tokens == row[start + 1 : end + 1, None])
+        yield found.signs, right.sum(dim=1, keepdim=True).clamp(min=1e-30).log()
 
 
 def _count_evidence(head: NgramHead, rows: list[Tensor]) -> tuple[Tensor, Tensor]:

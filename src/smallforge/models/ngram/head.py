@@ -12,6 +12,7 @@ from torch import Tensor
 from ...layers.cache import State, extend
 from ...layers.feedforward import Projection
 from .counts import NO_KEY, Followers, NgramCache, contexts_of, in_table
+from .neural_cache import directions_of, recall, with_signs
 
 RECALLED_LENGTHS = 3
 NGRAM_MODEL_TENSORS = ("head.counts", "head.gate_")
@@ -24,7 +25,7 @@ class NgramHead(Projection):
     """In training it is a plain head. Otherwise `blend` gives logits, which it passes through.
 
     The gate shares each prediction out among experts: the network, the training text's counts
-    for each length of context, and the n-gram cache for each of three lengths.
+    for each length of context, the n-gram cache for each of three lengths, and the neural cache.
     """
 
     counts: Tensor
@@ -32,12 +33,20 @@ class NgramHead(Projection):
     gate_out: Tensor
 
     def __init__(
-        self, width: int, vocab_size: int, order: int, rows: int, recall: int, recall_order: int
+        self,
+        width: int,
+        vocab_size: int,
+        order: int,
+        rows: int,
+        recall: int,
+        recall_order: int,
+        neural_cache: bool = False,
     ) -> None:
         super().__init__(width, vocab_size, bias=False)
         torch.nn.init.zeros_(self.weight)
         self.order, self.recall, self.recall_order = max(order, 1), recall, recall_order
-        counters = self.order - 1 + RECALLED_LENGTHS * (recall > 0)
+        self.neural_cache = neural_cache and recall > 0
+        counters = self.order - 1 + RECALLED_LENGTHS * (recall > 0) + self.neural_cache
         self.register_buffer("counts", torch.full((rows if order > 1 else 0,), NO_KEY))
         # The last column of each is its bias. Until it is fitted the gate all but ignores counts.
         self.register_buffer("gate_in", torch.zeros(_GATE_WIDTH, 3 * counters + 3))
@@ -56,12 +65,24 @@ class NgramHead(Projection):
         """Log-probabilities (batch, time, vocabulary)."""
         texts = extend(state, "ids", ids[..., None])[..., 0]
         blended = states.new_empty(*ids.shape, self.out_features, dtype=self.exact)
+        first = texts.shape[1] - ids.shape[1]
+        if self.neural_cache:
+            directions = extend(state, "directions", directions_of(states, self.exact))
         for row, text in enumerate(texts):
             for span, found in self.followers(text, ids.shape[1]):
                 log_p, p = self.network(states[row, span])
-                signs = torch.cat([signs_of_counts(found, len(p)), signs_of_network(log_p, p)], 1)
+                signs = signs_of_counts(found, len(p))
+                if self.neural_cache:
+                    start, end = first + span.start, first + span.stop
+                    recalled = recall(directions[row], text, start, end, self.recall)
+                    signs = with_signs(signs, recalled.signs)
+                signs = torch.cat([signs, signs_of_network(log_p, p)], dim=1)
                 shares = log_shares(signs, self.gate_in, self.gate_out).exp()
                 p = p * shares[:, :1]
+                if self.neural_cache:
+                    tokens = recalled.tokens.expand_as(recalled.shares)
+                    p.scatter_add_(1, tokens, recalled.shares * shares[:, -1:])
+                    shares = shares[:, :-1]
                 widths = [len(each.totals) // len(p) for each in found]
                 for each, share in zip(found, shares[:, 1:].split(widths, dim=1), strict=True):
                     scale = share.flatten() / each.totals.clamp(min=1e-6)

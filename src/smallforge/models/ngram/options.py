@@ -15,6 +15,7 @@ class NgramOptions:
     count_rows: int = 2**20
     recall: int = 0  # how far back the n-gram cache reaches in the text being read
     recall_order: int = RECALLED_LENGTHS
+    neural_cache: bool = False  # whether the text within `recall` is also looked up by hidden state
 
     def __post_init__(self) -> None:
         limits = {

@@ -17,7 +17,8 @@ _WIDEST_NETWORK = 384
 """A time budget gives no n-gram model to a wider network."""
 _FEWEST_TOKENS = 2000
 _MOST_ROWS = 2**21
-_CACHE_LENGTH = 2048
+_CACHE_LENGTH = 4096
+"""A budget of under a minute gets half of it, since a longer cache makes each evaluation dearer."""
 _PARTS = ("model.count_order", "model.recall")
 """The options that ask for the counts of the training text and for the n-gram cache."""
 
@@ -102,13 +103,16 @@ def _sized(
     sizes = corpus.vocabulary.tokenizer.token_bytes
     token_size = 4 if sizes is None else sizes[corpus.train.ids[:100_000]].mean()
     letters = token_size < 1.5 or corpus.vocabulary.tokenizer.kind == "char"
+    reach = _CACHE_LENGTH // (2 if (draft.training.max_minutes or 1) < 1 else 1)
     options = under(
         "model",
         count_order=8 if letters else 5,
         count_rows=min(corpus.train_tokens or _MOST_ROWS, _MOST_ROWS),
-        recall=_CACHE_LENGTH if may_slide and spec.slides else draft.training.seq_len,
+        recall=reach if may_slide and spec.slides else draft.training.seq_len,
         recall_order=6 if letters else 3,
     )
+    if draft.source("model.recall") != "base":  # the gate of a base has no place for a new expert
+        options["model.neural_cache"] = True
     return draft.add(source, options)
 
 

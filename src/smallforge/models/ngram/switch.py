@@ -5,7 +5,7 @@ from smallforge.config.request import Flat
 from smallforge.config.settings import Settings
 
 SWITCH = "training.ngram_model"
-NGRAM_MODEL_OPTIONS = ("count_order", "count_rows", "recall", "recall_order")
+NGRAM_MODEL_OPTIONS = ("count_order", "count_rows", "recall", "recall_order", "neural_cache")
 
 
 def is_wanted(settings: Settings) -> bool | None:
@@ -27,6 +27,12 @@ def without_redundant_switch(given: Flat) -> Flat:
 def cache_length(settings: Settings) -> int:
     """How many tokens back the n-gram cache reaches, or 0 if there is none."""
     return _option(settings, "recall")
+
+
+def scoring_length(settings: Settings) -> int:
+    """The length of the windows in which running text is scored."""
+    read_length = 0 if names_code(settings.model.name) else _option(settings, "read_length")
+    return max(settings.training.seq_len, cache_length(settings), read_length)
 
 
 def stores_text(settings: Settings) -> bool:

@@ -8,7 +8,7 @@ from smallforge.config.request import Request, under
 from smallforge.models.ngram import rules as ngram_rules
 from smallforge.models.ngram.fitting import gate_tokens
 from smallforge.planning.facts import Facts, Speed
-from smallforge.planning.rules import compilation
+from smallforge.planning.rules import compilation, network
 from smallforge.planning.rules.defaults import expected_steps
 from smallforge.planning.rules.finetuning import choose_batch
 from smallforge.planning.rules.scaling import WIDTHS, Shape, has_enough_data, shape_of
@@ -108,7 +108,8 @@ class Budget:
             rows = max(min(tokens, self._data_tokens // 16) // draft.training.seq_len, 2)
             draft = draft.add("budget", {"training.batch_size": rows})
         draft = self._with_precision(draft, wide=shape.width > 64)
-        return self._for_text(draft, may_slide=asked.training.is_open("seq_len"))
+        may_slide = asked.training.is_open("seq_len")
+        return network.choose_for_text(self._for_text(draft, may_slide), self.facts, may_slide)
 
     def _with_precision(self, draft: Request, wide: bool) -> Request:
         hardware = self.facts.hardware

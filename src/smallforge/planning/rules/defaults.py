@@ -6,7 +6,7 @@ from collections.abc import Callable
 from smallforge.config.request import Request, under
 from smallforge.config.settings import Settings
 from smallforge.data.batching.batches import Examples
-from smallforge.models.ngram.switch import cache_length
+from smallforge.models.ngram.switch import cache_length, scoring_length
 from smallforge.models.specs import TRANSFORMERS, ModelSpec, spec_of
 from smallforge.planning.facts import Facts
 from smallforge.planning.rules.scaling import decay_a_step
@@ -125,8 +125,9 @@ def choose_evaluation(draft: Request, parameters: int) -> Request:
     affords."""
     training = draft.training
     rows = max(training.batch_size, 4096 // training.seq_len if parameters < 2e7 else 1)
-    if reach := cache_length(draft):  # all the logits of a batch are then held at once
-        rows = max(4096 // max(reach, training.seq_len), 1)
+    if scoring_length(draft) > training.seq_len or cache_length(draft):
+        # A row is long, and an n-gram model holds all the logits of a batch at once.
+        rows = max(4096 // scoring_length(draft), 1)
     values = {"evaluation.batch_size": rows}
     if not draft.data.val_dataset:
         step = training.batch_size * training.grad_accum * training.seq_len

@@ -4,6 +4,7 @@ from smallforge.config.settings import Settings
 from smallforge.models.ngram.rules import refuse_unfit
 from smallforge.models.specs import ModelSpec
 from smallforge.planning.facts import Facts
+from smallforge.planning.rules.network import may_start_from_counts
 from smallforge.planning.rules.training_code import refuse_unused_loss
 from smallforge.system.console import log
 from smallforge.system.errors import InputError
@@ -60,6 +61,11 @@ def refuse_mismatches(settings: Settings, facts: Facts) -> None:
     refuse_unfit(settings, spec, facts.corpus)
     refuse_unused_loss(settings, facts)
     _refuse_sampled_softmax(settings, facts)
+    if training.embedding_init == "counts" and not may_start_from_counts(settings, facts):
+        raise InputError(
+            "training.embedding_init=counts is for a new gpt or llama on running text, without "
+            "LoRA or FSDP. Leave it out."
+        )
     refuse_unshardable(settings, facts, facts.hardware.ranks)
     facts.examples(settings, "val")  # refuses too little
 

@@ -34,6 +34,7 @@ def run_situation(settings: Settings, facts: Facts) -> dict[str, Any]:
         "task_uses_dropout": facts.task.uses_dropout,
         "task_reads_beta": "training.beta" in facts.task.own_settings,
         "sizes_bpe": learns_bpe and has_text and of_data.get("reads_text", True),
+        "uses_muon": "muon" in (settings.optimizer.name, settings.optimizer.adapters),
         "order_applies": training.order != "random" or draws_windows,
     }
 

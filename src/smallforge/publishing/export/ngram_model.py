@@ -9,7 +9,7 @@ from smallforge.data.batching.windows import Windows
 from smallforge.data.tokenization.tokenizer import Ids
 from smallforge.evaluation.loss import evaluate
 from smallforge.models.ngram.head import NgramHead
-from smallforge.models.ngram.switch import SWITCH, cache_length
+from smallforge.models.ngram.switch import SWITCH, scoring_length
 from smallforge.publishing.export.stock import has_stock_class
 from smallforge.runs.loading.assembly import Loaded
 from smallforge.runs.loading.training_data import reload_corpus
@@ -49,7 +49,7 @@ def without_ngram_model(run: Loaded) -> tuple[Loaded, dict[str, float]]:
 
 def _loss(run: Loaded, ids: Ids) -> float:
     """In windows of the length that this model is used with."""
-    length = max(run.settings.training.seq_len, cache_length(run.settings))
+    length = scoring_length(run.settings)
     windows = Windows(ids, length, wrap=False, start=run.vocabulary.tokenizer.start_ids)
     batches = windows.evaluation_batches(max(4096 // length, 1), None)
     scores = evaluate(run.model, windows, batches, run.vocabulary, Accelerator(torch.device("cpu")))

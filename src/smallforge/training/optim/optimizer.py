@@ -21,6 +21,8 @@ from smallforge.training.optim.newton_schulz import orthogonalise
 
 Named = dict[str, nn.Parameter]
 _MUON_BATCH = 2**25  # weights that are orthogonalised at once
+_ADAPTER_LR_FACTOR = 4
+"""Muon moves LoRA's narrow matrices best at this multiple of the learning rate that suits AdamW."""
 
 
 class Optimizer:
@@ -33,6 +35,11 @@ class Optimizer:
         if settings.name == "adamw":
             groups.decayed, groups.matrices = groups.decayed | groups.matrices, {}
         self.parameters = groups.matrices | groups.decayed | groups.undecayed | groups.tables
+        self.adapters: Named = {}
+        """The matrices of LoRA, if Muon updates them."""
+        if settings.adapters == "muon" and not settings.is_custom:
+            names = [n for n, w in groups.undecayed.items() if "lora_" in n and w.ndim == 2]
+            self.adapters = {name: groups.undecayed.pop(name) for name in names}
         self.state: dict[str, Tensor] = {}
         self._add_moments()
         for name, weight in groups.tables.items():
@@ -44,7 +51,7 @@ class Optimizer:
             self.state[f"mean.{name}"] = torch.zeros_like(weight)
             self.state[f"square.{name}"] = torch.zeros_like(weight)
             self.state[f"steps.{name}"] = torch.zeros((), device=weight.device)
-        for name, weight in groups.matrices.items():
+        for name, weight in (groups.matrices | self.adapters).items():
             self.state[f"mean.{name}"] = torch.zeros_like(weight)
 
     def stored(self) -> tuple[dict[str, Tensor], Any]:
@@ -99,7 +106,7 @@ class Optimizer:
         """
         settings, groups = self.settings, self.groups
         if skip is not None:  # AdamW's kernel takes the flag itself
-            for _, _, grad in _with_gradients(groups.matrices | groups.tables):
+            for _, _, grad in _with_gradients(groups.matrices | self.adapters | groups.tables):
                 (grad.values() if grad.is_sparse else local(grad)).masked_fill_(skip, 0)
         self._update(factor, None if skip is None else skip.float())
         for name, weight, grad in _with_gradients(groups.tables):
@@ -108,9 +115,12 @@ class Optimizer:
     def _update(self, factor: float, skip: Tensor | None) -> None:
         """Update every weight but the n-gram embeddings."""
         settings, groups, lr = self.settings, self.groups, self.settings.lr * factor
-        self._adamw(groups.decayed, lr, settings.weight_decay, skip)
+        ratio = settings.embedding_lr_ratio if settings.name == "muon" else 1
+        self._adamw(groups.decayed, lr * ratio, settings.weight_decay, skip)
         self._adamw(groups.undecayed, lr, 0.0, skip)
-        self._muon(groups.matrices, lr, 1.0 if skip is None else 1 - skip)
+        taken = 1.0 if skip is None else 1 - skip
+        self._muon(groups.matrices, lr, settings.weight_decay, taken)
+        self._muon(self.adapters, _ADAPTER_LR_FACTOR * lr, 0.0, taken)
 
     def _adamw(self, group: Named, lr: float, weight_decay: float, skip: Tensor | None) -> None:
         if not (found := list(_with_gradients(group))):
@@ -138,11 +148,11 @@ class Optimizer:
             maximize=False,
         )
 
-    def _muon(self, group: Named, lr: float, taken: float | Tensor) -> None:
+    def _muon(self, group: Named, lr: float, weight_decay: float, taken: float | Tensor) -> None:
         """`taken` is 1, or 0 for a skipped step, whose gradients are zero."""
         momentum = self.settings.momentum
         fresh, carried = (1 - momentum) * taken, momentum * taken
-        decay = 1 - lr * self.settings.weight_decay * taken
+        decay = 1 - lr * weight_decay * taken
         by_shape = defaultdict(list)
         for name, weight, grad in _with_gradients(group):
             mean = local(self.state[f"mean.{name}"]).lerp_(local(grad), fresh)
