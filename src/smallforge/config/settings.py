@@ -105,7 +105,7 @@ class DataSettings(Section):
     held out."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The share of the data to hold out for validation. By default it is 5%, and at most about 2
-    MB."""
+    MB. A small file of rows with answers gives up to 20%."""
     val_rows: Count = 500
     """If a Hub data set has no validation split, this many of its first rows are held out."""
     split_seed: Whole = 0
