@@ -89,8 +89,7 @@ def test_answers_are_scored_kept_judged_and_reported(models, cli):
     assert scores["failures"] == kept[-1:]
     assert cli("eval", tuned, output="test.jsonl", **options).status == 2
     shown = cli("eval", tuned, **options).out
-    assert shown.startswith("Exact match: 0.923 on 13 rows, against 0.000 for ")
-    assert " and 0.923 for TF-IDF" in shown.splitlines()[0]
+    assert shown.startswith("Exact match: 0.923 on 13 rows, against 0.923 for TF-IDF")
     assert ("next tokens guessed" in shown, "accuracy" in shown) == (False, False)
     page = Path(smallforge.report(tuned, output="report.html")).read_text()
     assert all(html.escape(part) in page for part in ("<b>0", "is better than", "the base"))
