@@ -96,6 +96,15 @@ def test_more_bits_make_a_larger_and_closer_file(animals, shipped, dtype, types)
     assert done.max_logit_difference < shipped.max_logit_difference
 
 
+def test_a_width_that_fits_no_block_keeps_more_bits_in_its_sensitive_matrices(text):
+    options = TINY | {"tokenizer": "byte", "set": {"model.width": 64, "model.layers": 2}}
+    run = smallforge.train(text, model="llama", **options | {"max_steps": 1}).run_dir
+    tensors = GGUFReader(smallforge.export(run, "model.gguf", dtype="q4_k_m")).tensors
+    types = {tensor.name: tensor.tensor_type.name for tensor in tensors}
+    assert types["blk.0.ffn_up.weight"] == "Q5_0"
+    assert {types["blk.0.ffn_down.weight"], types["blk.0.attn_v.weight"]} <= {"Q6_K", "Q8_0"}
+
+
 def test_the_file_and_its_modelfile_carry_the_call_settings(animals, shipped):
     written = shipped.modelfile.read_text()
     for line in ('FROM "./my model.gguf"', "PARAMETER temperature 0.0", "PARAMETER num_ctx 64"):

@@ -14,6 +14,11 @@ from smallforge.system.llama_cpp import find_program, run_program
 
 K_QUANTS = ("q6_k", "q5_k_m", "q4_k_m")
 _CALIBRATION_TOKENS, _PIECE = 4096, 256
+_BLOCK = 256
+"""These types need rows whose length is a multiple of this. Other rows get five bits or more."""
+_SENSITIVE = ("--tensor-type", "ffn_down=q6_k", "--tensor-type", "attn_v=q6_k")
+"""llama.cpp gives six bits to these matrices in half of the layers. In a model whose width fits no
+block, the other half would be its least exact, though they matter most."""
 
 
 def refuse_without_llama_cpp(dtype: str) -> None:
@@ -24,10 +29,13 @@ def refuse_without_llama_cpp(dtype: str) -> None:
             raise InputError(f"{error} --dtype q8_0 works without it.") from None
 
 
-def quantize(source: Path, destination: Path, dtype: str, importance: Path | None) -> None:
+def quantize(
+    source: Path, destination: Path, dtype: str, importance: Path | None, width: int
+) -> None:
     # The file records the names of the matrix and its text, so no path of the user's is in them.
     guided = ["--imatrix", importance.name] if importance else []
-    arguments = [*guided, source.name, destination.absolute(), dtype.upper()]
+    raised = _SENSITIVE if width % _BLOCK else ()
+    arguments = [*guided, *raised, source.name, destination.absolute(), dtype.upper()]
     program = find_program("llama-quantize", f"--dtype {dtype}")
     run_program(program, [*arguments, torch.get_num_threads()], source.parent)
 

@@ -79,7 +79,8 @@ class GgufFile(Target):
             scratch.mkdir()
             source = scratch / "model.gguf"
             self._config = writer.write_gguf(run, source, "f32", self.destination.stem)
-            quantize.quantize(source, path, self.dtype, quantize.importance_matrix(run, source))
+            importance = quantize.importance_matrix(run, source)
+            quantize.quantize(source, path, self.dtype, importance, self._config.hidden_size)
         finally:
             release(scratch)
 
