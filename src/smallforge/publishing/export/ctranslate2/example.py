@@ -102,7 +102,7 @@ def _program(run: Loaded, frame: Frame, has_start_token: bool) -> str:
     )
 
 
-def _tokens(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+def _tokens(tokenizer: Tokenizer, ids: list[int]) -> list[str | None]:
     return list(map(tokenizer.backend.id_to_token, ids))
 
 
