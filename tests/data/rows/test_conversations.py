@@ -163,8 +163,8 @@ def test_what_is_passed_over_is_counted_and_listed_once(capsys):
         "If a label means something else, pass --ignore-fields label.",
         "warning: 1 answers of rows.jsonl are empty, and are only context.",
         "warning: These columns of rows.jsonl are not used: id, sent.",
-        "warning: Left out 1 empty rows or files of rows.jsonl. A row counts as empty if it lacks "
-        "its text or its answer. The first row is rows.jsonl, line 7.",
+        "warning: Left out 1 rows of rows.jsonl whose text or answer is empty "
+        "(first: rows.jsonl, line 7).",
     ]
 
 

@@ -131,10 +131,11 @@ def _leave_out(main: Spool, digests: set[int], name: str) -> list[str]:
 def _notes(spool: Spool, validates: bool) -> list[str]:
     notes = list(spool.notes)
     if spool.empty:
-        note = f"Left out {spool.empty:,} empty rows or files of {spool.name}."
+        what = f"empty rows or files of {spool.name}"
         if not spool.is_text:
-            note += " A row counts as empty if it lacks its text or its answer."
-        notes.append(f"{note} The first row is {spool.first_empty}." if spool.first_empty else note)
+            what = f"rows of {spool.name} whose text or answer is empty"
+        first = f" (first: {spool.first_empty})" if spool.first_empty else ""
+        notes.append(f"Left out {spool.empty:,} {what}{first}.")
     if spool.cut_short:
         more = (
             "`smallforge eval` scores it all." if validates else "For more, raise data.max_bytes."
