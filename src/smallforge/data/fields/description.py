@@ -29,7 +29,8 @@ def describe_misfits(by_field: Counter[str], count: int, rows: int) -> str:
     names = [f"{name} ({times:,})" for name, times in by_field.most_common()]
     return (
         f"An encoder cannot give exactly the answers of {count:,} of the {rows:,} training rows. "
-        f"It learns from them all but these fields: {listed(names)}."
+        "It still learns the rest of those rows. The fields that it cannot give, each with its "
+        f"number of rows, are: {listed(names)}."
     )
 
 
