@@ -39,6 +39,8 @@ def test_a_run_is_told_in_words_and_its_next_commands_can_be_pasted(cli, text):
     assert scored.startswith(f"Bits per byte: {cell(shown.out, 'this model'):.3f} on ")
     bigrams = "guessing from the token before (bigrams)"
     assert f" tokens, against {cell(shown.out, bigrams):.3f} for {bigrams}.\n" in scored
+    assert cell(shown.out, "this model") > cell(shown.out, bigrams)
+    assert "does not beat the baseline" in shown.out
     assert ("next tokens guessed" in scored, "accuracy" in scored) == (True, False)
     assert not re.search(r"^[CHR] ", scored, re.MULTILINE)
 

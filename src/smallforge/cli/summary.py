@@ -1,5 +1,7 @@
 """What a run ends with: its score beside a baseline, a sample, its folder and the next command."""
 
+from math import inf
+
 from smallforge.jobs.result import Example, Overview, Result
 from smallforge.runs.log import LogRow
 from smallforge.system.console import counted, duration, megabytes, table
@@ -71,6 +73,8 @@ def _losses(overview: Overview) -> str:
     notes = ["Lower is better."]
     if has_bits:
         notes = ["Lower is better. Unlike loss, bits per byte can be compared across tokenizers."]
+    if any(best["val_loss"] >= each.get("val_loss", inf) for each in overview.baselines.values()):
+        notes.append("The model does not beat the baseline, so it has learnt little so far.")
     notes += [
         f"The loss on {key.removeprefix('val_loss/')} is {value:.3f}."
         for key, value in best.items()
