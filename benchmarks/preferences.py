@@ -1,6 +1,7 @@
 """DPO with LoRA against TRL's DPOTrainer. Needs the extra `benchmarks`.
 
     python benchmarks/preferences.py loss FOLDER [BASE]
+    python benchmarks/preferences.py budget FOLDER [BASE [MINUTES]]
     python benchmarks/preferences.py trl FOLDER [BASE [PAIRS [TEST_PAIRS]]]
 
 FOLDER has train.jsonl.gz and test.jsonl.gz, of `prompt`, `chosen` and `rejected`. Both trainers get
@@ -117,6 +118,17 @@ def loss(data: str, base: str = BASE) -> None:
     say(trl=theirs, smallforge=ours, difference=f"{abs(ours - theirs):.1e}")
 
 
+def budget(data: str, base: str = BASE, minutes: str = "5") -> None:
+    """With only the data and the minutes given. All the test pairs are scored."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch, "run")
+        flags = ["--dataset", Path(data, "train.jsonl.gz"), "--max-minutes", minutes]
+        trained = smallforge("finetune", base, "--lora", *flags, "--output-dir", run)
+        chosen = json.loads((run / "run.json").read_text(encoding="utf-8"))["choices"]
+        say(seconds=trained.seconds, steps=trained.result["steps"], chosen=chosen)
+        say(**smallforge("eval", run, "--dataset", Path(data, "test.jsonl.gz")).result)
+
+
 def trl(data: str, base: str = BASE, pairs: str = "96", test_pairs: str = "100") -> None:
     # The children run before torch is imported here, since they inherit this process's peak memory.
     with tempfile.TemporaryDirectory() as scratch:
@@ -142,7 +154,7 @@ def trl(data: str, base: str = BASE, pairs: str = "96", test_pairs: str = "100")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (loss, trl, set_up, train_with_trl)}
+    parts = {part.__name__: part for part in (loss, budget, trl, set_up, train_with_trl)}
     if len(sys.argv) < 3 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]](*sys.argv[2:])

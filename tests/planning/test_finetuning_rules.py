@@ -4,6 +4,7 @@ from smallforge.config.layering import resolve
 from smallforge.models.specs import Transformers
 from smallforge.planning.facts import Facts, Hardware
 from smallforge.planning.rules import finetuning
+from smallforge.tasks.registry import task_named
 
 TWO_CORES, SLOW_LAPTOP, H100 = Hardware(native_bf16=True), Hardware(), Hardware("cuda")
 BUDGET = {"lora": True, "max_minutes": 10}
@@ -24,11 +25,31 @@ BUDGET = {"lora": True, "max_minutes": 10}
 )
 def test_a_budget_sets_the_precision_rank_and_rate(computer, options, width, steps, expected):
     request = resolve(options)
-    facts = Facts(corpus=None, task=None, spec=Transformers({}), hardware=computer)
+    facts = Facts(
+        corpus=None, task=task_named("conversations"), spec=Transformers({}), hardware=computer
+    )
     draft = finetuning.prepare_budget(request, facts)
     draft = finetuning.choose_adapter_learning_rate(draft, facts, width, steps)
     rate = draft.values_from().get("optimizer.lr")
     assert (draft.training.precision, draft.lora.rank, rate) == expected
+
+
+@pytest.mark.parametrize(
+    ("computer", "task", "options", "expected"),
+    [
+        (TWO_CORES, "conversations", {}, ("muon", 2e-3)),
+        (TWO_CORES, "conversations", {"lr": 1e-3}, ("adamw", 1e-3)),
+        (TWO_CORES, "conversations", {"set": {"optimizer.name": "adamw"}}, ("adamw", 2e-3)),
+        (TWO_CORES, "preferences", {}, ("adamw", 6e-4)),
+        (H100, "conversations", {}, ("adamw", 2e-3)),
+    ],
+)
+def test_a_budget_chooses_how_adapters_are_updated(computer, task, options, expected):
+    facts = Facts(None, task_named(task), Transformers({}), computer)
+    draft = resolve(BUDGET | options).replace({"model.name": "transformers"}, "base")
+    draft = finetuning.prepare_budget(draft.add("data", facts.task.defaults(draft, True)), facts)
+    chosen = finetuning.choose_adapter_learning_rate(draft, facts, 576, 100).optimizer
+    assert (chosen.adapters, chosen.lr) == expected
 
 
 @pytest.mark.parametrize(

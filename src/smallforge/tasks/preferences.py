@@ -256,6 +256,7 @@ class PreferencesTask(ChatTask):
     needs = "a prompt with a chosen and a rejected answer (--chosen-column, --rejected-column)"
     metrics = ("preference_accuracy",)
     own_settings, uses_dropout = ("training.beta",), False
+    adapter_lr_share = 0.3
     reference: Reference | None = None
     """The base's scores, which this run's objective and evaluations share."""
 
@@ -286,8 +287,10 @@ class PreferencesTask(ChatTask):
                 "wrong way round, so the chosen answers would not be learnt. For preferences it "
                 "must be below 0.5."
             )
-        gentle = settings.model.name == TRANSFORMERS and not settings.lora.enabled
-        optimizer = under("optimizer", name="adamw", lr=5e-6 if gentle else 1e-4)
+        pretrained, adapted = settings.model.name == TRANSFORMERS, settings.lora.enabled
+        optimizer = under("optimizer", name="adamw")
+        if not (pretrained and adapted and settings.training.max_minutes):  # or the budget chooses
+            optimizer["optimizer.lr"] = 5e-6 if pretrained and not adapted else 1e-4
         return super().defaults(settings, from_base) | optimizer
 
     def start(self, run: Start) -> None:

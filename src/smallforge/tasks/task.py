@@ -120,6 +120,8 @@ class Task(ABC):
     """Past this many epochs, more time tends to mean more memorising."""
     decay_share: ClassVar[float] = 1
     """Its weight decay over many epochs, as a share of the one for running text."""
+    adapter_lr_share: ClassVar[float] = 1
+    """The learning rate that a time budget gives LoRA, as a share of the one for answers."""
     pipeline_tag: ClassVar[str] = "text-generation"
     metrics: ClassVar[tuple[str, ...]] = ()
     """What `evaluation.metric` may name, besides the loss."""

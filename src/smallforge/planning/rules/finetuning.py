@@ -13,6 +13,7 @@ _FAR = 0.4
 _NEAREST, _UNKNOWN = 0.1, 0.3
 _BUDGET_RANK = 16
 _HIGHEST_LR, _LOWEST_LR = 2e-3, 5e-4
+_ADAPTER_MOMENTUM = 0.8
 _SHORT_RUN, _NARROW = 300, 768
 """Up to this many steps and this width, adapters get the highest learning rate."""
 
@@ -42,8 +43,19 @@ def choose_adapter_learning_rate(draft: Request, facts: Facts, width: int, steps
         return draft
     excess = max(steps / _SHORT_RUN, 1) * max(width / _NARROW, 1)
     scale = max(draft.lora.alpha / draft.lora.rank, 1)  # which multiplies each step's effect
-    lr = max(_HIGHEST_LR / excess**0.5 / scale, _LOWEST_LR)
-    return draft.add("budget", {"optimizer.lr": rounded(lr)})
+    lr = max(_HIGHEST_LR / excess**0.5 / scale, _LOWEST_LR) * facts.task.adapter_lr_share
+    return _choose_adapter_rule(draft, facts).add("budget", {"optimizer.lr": rounded(lr)})
+
+
+def _choose_adapter_rule(draft: Request, facts: Facts) -> Request:
+    """Muon takes adapters further in few steps. That was measured for causal models on a CPU."""
+    is_causal = facts.spec.translates is False and not facts.spec.is_encoder
+    is_open = all(map(draft.optimizer.is_open, ("name", "lr")))
+    if is_causal and is_open and facts.hardware.device == "cpu":
+        draft = draft.add("budget", {"optimizer.adapters": "muon"})
+    if draft.optimizer.adapters == "muon":
+        draft = draft.add("budget", {"optimizer.momentum": _ADAPTER_MOMENTUM})
+    return draft
 
 
 def choose_learning_rate(
