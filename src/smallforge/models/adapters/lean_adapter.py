@@ -19,9 +19,10 @@ class LeanAdapter(Linear):
             return super().forward(x, *more, **options)
         rows, dropout = x.reshape(-1, x.shape[-1]).to(dtype), self.lora_dropout["default"]
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        drops = self.training and isinstance(dropout, torch.nn.Dropout)
         out: Tensor = _AdaptedLinear.apply(
             rows,
-            dropout(rows) if self.training and getattr(dropout, "p", 0) else None,
+            dropout(rows) if drops else None,
             base.weight,
             None if base.bias is None else base.bias.to(dtype),
             down.to(dtype),
