@@ -53,10 +53,17 @@ def test_each_visible_sheet_with_the_columns_is_read():
     write_workbook(BOOK, {"Notes": [["Filled in weekly."]], "Empty": []} | sheets, hidden=["Old"])
     found, notes = read(BOOK)
     assert found == [("May", "x"), ("June", "x")]
-    assert "are not read: Notes, Old." in notes
-    assert read(BOOK, sheet="old")[0] == [("Old", "x")]
+    assert "Read the sheets May, June of a.xlsx." in notes and "not read: Notes, Old." in notes
+    assert read(BOOK, sheet="old") == ([("Old", "x")], "")
     with pytest.raises(InputError, match="Its sheets are Notes, May, June, Old"):
         read(BOOK, sheet="July")
+
+
+def test_the_sheets_that_are_read_are_named_whenever_there_are_several():
+    rows = [HEADER, ["a", "b"]]
+    assert "the sheets A, B of" in read(write_workbook(BOOK, {"A": rows, "B": rows}))[1]
+    assert "the sheet A of" in read(write_workbook(BOOK, {"A": rows, "B": [["Notes"]]}))[1]
+    assert not read(write_workbook(BOOK, {"A": rows, "B": []}))[1]
 
 
 def test_a_test_sheet_is_never_trained_on_unasked():
@@ -66,10 +73,10 @@ def test_a_test_sheet_is_never_trained_on_unasked():
 
 
 def test_messages_name_the_columns_and_rows_of_a_sheet():
-    write_workbook(BOOK, {"One": {3: ["Title"], 4: ["Question", "Answer"], 5: ["a", "b", "c"]}})
-    with pytest.raises(InputError, match="sheet One: The columns are question, answer"):
+    write_workbook(BOOK, {"One": {3: ["Title"], 4: ["Question", "Solution"], 5: ["a", "b", "c"]}})
+    with pytest.raises(InputError, match="sheet One: The columns are question, solution"):
         read(BOOK)
-    found, notes = read(BOOK, prompt_column="Question", response_column="Answer")
+    found, notes = read(BOOK, prompt_column="Question", response_column="Solution")
     assert found == [("a", "b")]
     assert "from row 5 on, have text in a column without a name" in notes
     numbered = read(BOOK, no_header=True, prompt_column="3", response_column="1")

@@ -52,12 +52,24 @@ def _chosen(path: Path, options: ReadOptions) -> list[tuple[Sheet, TableLayout]]
         raise InputError(f"{path} has the sheets {', '.join(names)}. Choose one with --sheet.")
     if laid_out and not fitting:
         return [max(laid_out, key=lambda each: len(each[0].rows))]
-    if others := [sheet.name for sheet in sheets if sheet.name not in names]:
-        options.notes.append(
-            f"These sheets of {path} are hidden or lack the columns, and are not read: "
-            f"{', '.join(others)}."
-        )
+    others = [sheet.name for sheet in sheets if sheet.name not in names]
+    if others or len(names) > 1:
+        options.notes.append(_account(path, names, others))
     return fitting
+
+
+def _account(path: Path, read: list[str], skipped: list[str]) -> str:
+    said = []
+    if len(read) > 1:
+        said.append(f"Read the sheets {', '.join(read)} of {path}. For only one, pass --sheet.")
+    elif read:
+        said.append(f"Read the sheet {read[0]} of {path}.")
+    if skipped:
+        which = "These sheets" if read else f"The sheets of {path}"
+        said.append(
+            f"{which} are hidden or lack the columns, and are not read: {', '.join(skipped)}."
+        )
+    return " ".join(said)
 
 
 def _layout(path: Path, sheet: Sheet, options: ReadOptions) -> TableLayout:
