@@ -67,6 +67,30 @@ def test_the_output_is_a_training_file(signs):
     assert smallforge.train("out.jsonl", output_dir="small", **columns, **SMALL).steps == 1
 
 
+def test_fields_from_columns_come_back_as_columns_that_train_again(tmp_path):
+    rows = [[row["text"], row["label"], ""] for row in topic_rows(10)]
+    rows[::2] = [[f"{text} 7", kind, "7"] for text, kind, _ in rows[::2]]
+    with open("rows.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["Text", "Kind", "Confidence"], *rows])
+    columns = {"prompt_column": "Text", "response_column": "Kind,Confidence", "max_steps": 1}
+    base = save_encoder(tmp_path / "base", "bert")
+    run = smallforge.finetune(base, "rows.csv", output_dir="run", **columns).run_dir
+    smallforge.predict(run, "rows.csv", "out.tsv")
+    with open("out.tsv", encoding="utf-8", newline="") as file:
+        found = list(csv.DictReader(file, delimiter="\t"))
+    assert list(found[0]) == [
+        *("Text", "previous_Kind", "previous_Confidence"),
+        *("Kind", "field_Confidence", "prediction", "confidence"),
+    ]
+    assert [list(row.values())[:3] for row in found] == rows
+    for row in found:
+        answer = {"Kind": row["Kind"], "Confidence": row["field_Confidence"] or None}
+        assert json.loads(row["prediction"]) == answer
+    columns["response_column"] = "Kind,field_Confidence"
+    assert smallforge.finetune(base, "out.tsv", output_dir="again", **columns).task_scores
+    assert list(smallforge.predict(run, ["a cat"])[0]) == ["text", "prediction", "confidence"]
+
+
 def test_uncalibrated_confidence_is_the_probability_of_the_answer(signs):
     run = smallforge.load(signs)
     run.call = run.call.model_copy(update={"calibration": None})

@@ -16,6 +16,7 @@ from smallforge.data.readers.in_memory import as_spec, store_rows
 from smallforge.data.readers.input_rows import InputRow, InputRows
 from smallforge.data.readers.prompts import input_settings, last_message
 from smallforge.data.row_writers import is_delimited, json_line, refuse_other_format, row_writer
+from smallforge.data.rows.answer_columns import AnswerColumns
 from smallforge.data.rows.cells import BadRow, json_text
 from smallforge.data.rows.row import column_name
 from smallforge.inference.decoding import BATCH_SIZE
@@ -102,13 +103,15 @@ def predict(
         data = input_settings(
             trained, path, **reading, no_header=no_header, sheet=sheet, encoding=encoding
         )
-        table, kept = _Table(InputRows(path, data, trained)), list[dict[str, Any]]()
+        as_columns = model.settings.training.task == "fields" and is_delimited(Path(output or ""))
+        fields = AnswerColumns(trained.response_column if as_columns else None)
+        table, kept = _Table(InputRows(path, data, trained), fields), list[dict[str, Any]]()
         write = None
         if destination:
             # Excel reads a CSV file as UTF-8 only if it has a byte order mark.
             marked = is_delimited(destination.path) and _may_be_from_excel(path, data.encoding)
             file = files.enter_context(destination.open("utf-8-sig" if marked else "utf-8"))
-            write = row_writer(file, destination.path, [*table.names.values(), *ADDED])
+            write = row_writer(file, destination.path, [*table.names.values(), *table.added])
         for row in table.predicted(predictor, batch_size):
             if write:
                 write(row)
@@ -122,8 +125,9 @@ def predict(
 class _Table:
     """The input. It is read through once first, so that a bad row is refused before any work."""
 
-    def __init__(self, rows: InputRows) -> None:
-        self.rows, self.count = rows, 0
+    def __init__(self, rows: InputRows, fields: AnswerColumns) -> None:
+        self.rows, self.fields, self.count = rows, fields, 0
+        self.added = [*map(_field_column, fields.keys.values()), *ADDED]
         columns, empty, first_empty = dict[str, None](), 0, ""
         for cells, question in rows:
             self.count += 1
@@ -144,7 +148,7 @@ class _Table:
                 "%s rows have no text (first: %s). Their prediction is empty, with confidence 0.",
                 *(f"{empty:,}", first_empty),
             )
-        self.names = _output_names(list(columns))
+        self.names = _output_names(list(columns), self.added)
 
     def predicted(self, predictor: Predictor, batch_size: int) -> Iterator[dict[str, Any]]:
         done, windows = 0, _windows(self.rows, _BATCHES_AT_ONCE * batch_size)
@@ -157,17 +161,23 @@ class _Table:
                 for row, has in zip(window, has_text, strict=True):
                     text, confidence = next(found) if has else _NOTHING
                     cells = {self.names.get(name, name): v for name, v in row.cells.items()}
+                    cells |= {_field_column(k): v for k, v in self.fields.split(text).items()}
                     yield cells | {"prediction": text, "confidence": float(f"{confidence:.4g}")}
                 done += len(window)
                 update(done / self.count, f"{done:,} of {self.count:,} rows")
 
 
-def _output_names(columns: Sequence[str]) -> dict[str, str]:
+def _field_column(key: str) -> str:
+    return f"field_{key}" if column_name(key) in ADDED else key
+
+
+def _output_names(columns: Sequence[str], added: Sequence[str]) -> dict[str, str]:
     """A column that is named like one of ours is kept under a name that is free."""
-    taken, names = set(map(column_name, columns)), {}
+    ours = set(map(column_name, added))
+    taken, names = ours | set(map(column_name, columns)), {}
     for column in columns:
         name = column
-        if column_name(column) in ADDED:
+        if column_name(column) in ours:
             while column_name(name) in taken:
                 name = f"previous_{name.strip()}"
             taken.add(column_name(name))

@@ -7,6 +7,7 @@ import pytest
 from smallforge import InputError
 from smallforge.config.settings import DataSettings
 from smallforge.data.readers.sources import open_source
+from smallforge.data.rows.answer_columns import AnswerColumns
 from smallforge.data.rows.labelled import labelled_of
 
 TABLE = (
@@ -42,3 +43,9 @@ def test_a_column_whose_own_name_has_a_comma_is_read_as_it_is():
 def test_a_column_that_is_missing_or_is_the_prompt_is_refused(named, said):
     with pytest.raises(InputError, match=said):
         read("text,city\nt,Oslo\n", prompt_column="text", response_column=named)
+
+
+def test_an_answer_splits_into_its_columns_and_a_broken_one_into_empty_cells():
+    split = AnswerColumns("Price, City").split
+    assert split('{"Price": 1.50, "other": 1}') == {"Price": "1.50", "City": None}
+    assert split('{"Price": 1') == split("[1]") == split("") == {"Price": None, "City": None}

@@ -1,10 +1,12 @@
 """`--response-column A,B,C`: an answer that is put together from several columns of a row."""
 
+import json
 from collections.abc import Collection
+from typing import Any
 
 from smallforge.data.rows.cells import json_text
 from smallforge.data.rows.messages import Fields
-from smallforge.data.rows.row import column_name
+from smallforge.data.rows.row import Numeral, column_name
 
 
 class AnswerColumns:
@@ -31,3 +33,12 @@ class AnswerColumns:
         fields.names.append(self.name)
         if any(value is not None for value in cells.values()):
             fields.left[self.name] = json_text(cells)
+
+    def split(self, answer: str) -> dict[str, Any]:
+        """The reverse of `join`. An answer that is no JSON object has no value for any key."""
+        try:
+            found = json.loads(answer, parse_float=Numeral)
+        except (ValueError, RecursionError):
+            found = None
+        values = found if isinstance(found, dict) else {}
+        return {key: values.get(key) for key in self.keys.values()}
