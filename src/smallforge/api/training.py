@@ -14,7 +14,7 @@ from smallforge.data.readers.in_memory import as_spec
 from smallforge.jobs import job
 from smallforge.jobs.hooks import EpochCallback, Hooks
 from smallforge.jobs.result import Result
-from smallforge.publishing.callbacks import publishing_callbacks
+from smallforge.publishing.callbacks import export_limit, publishing_callbacks
 from smallforge.runs.custom_code import READY_MODULE, CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.outputs import Destination
@@ -380,6 +380,7 @@ def _hooks(
         epoch_callback=epoch_callback,
         trial=trial,
         overview=overview,
+        export_limit=export_limit,
     )
 
 

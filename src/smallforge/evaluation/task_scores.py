@@ -100,14 +100,16 @@ def _spread(rows: list[Any]) -> list[Any]:
     return rows[:: max(-(-len(rows) // _SHOWN), 1)]
 
 
-def against_baseline(scores: dict[str, Any]) -> str | None:
-    """A sentence for the user, unless the model is clearly better than the baseline."""
-    if not (baseline := scores.get("baseline")) or baseline["model_verdict"] == "better":
+def against_baseline(scores: dict[str, Any], *, even_if_better: bool = False) -> str | None:
+    """A sentence for the user. By default there is none if the model is clearly the better."""
+    if not (baseline := scores.get("baseline")):
         return None
     found = (
         f"{scores['exact_match']:.3f} against {baseline['exact_match']:.3f} for "
         f"{baseline['name']}, on {scores['rows']:,} rows"
     )
+    if baseline["model_verdict"] == "better":
+        return f"The model beats the baseline: {found}." if even_if_better else None
     if scores["exact_match"] == baseline["exact_match"]:
         return f"The model does not beat the baseline, but ties with it: {found}."
     if scores["exact_match"] < baseline["exact_match"]:

@@ -41,8 +41,12 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         rewind(folder.log_file, loop.state.step) if loop.accelerator.rank == 0 else []
     )[0]
     if has_work := not loop.done:
-        log.info("%s\n", describe_run(ready, folder))
+        is_start = not (loop.state.step or loop.accelerator.rank)
+        export = hooks.export_limit(loop, folder) if hooks.export_limit and is_start else None
+        log.info("%s\n", describe_run(ready, folder, export))
     observer = Observer(ready) if hooks.overview and loop.accelerator.rank == 0 else None
+    if observer and has_work:
+        observer.keep_baselines(folder)
     accelerate(loop)
     saving = Saving(folder, has_work)
     trimming = [_Trimming(folder, _asked_for_checkpoints(loop, record))] if has_work else []

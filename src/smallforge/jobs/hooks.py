@@ -31,3 +31,5 @@ class Hooks:
     """Under a time budget, the steps take exactly this long, and all other work comes on top."""
     overview: bool = False
     """Whether the result gets baselines and a sample."""
+    export_limit: "Callable[[Loop, RunFolder], str | None] | None" = None
+    """Gives a line for the opening of a new run, if there is a format that it cannot be put in."""

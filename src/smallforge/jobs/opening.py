@@ -19,7 +19,7 @@ _PURPOSES = {
 _MOST_NAMES = 3
 
 
-def describe_run(ready: Ready, folder: RunFolder) -> str:
+def describe_run(ready: Ready, folder: RunFolder, export: str | None = None) -> str:
     loop = ready.loop
     return table(
         [
@@ -28,6 +28,7 @@ def describe_run(ready: Ready, folder: RunFolder) -> str:
             ["Model", _model(ready)],
             ["Length", _length(ready)],
             ["Folder", str(folder.path)],
+            *([["Export", export]] if export else []),
         ]
     )
 

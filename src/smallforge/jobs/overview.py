@@ -1,13 +1,13 @@
 """Gathers what a run ends with in the terminal: its baselines, and a sample of its writing.
 
-Nothing here is stored, and the sample is written only once all of the run's files are whole.
+The baselines are stored for the report. The sample is written only once the other files are whole.
 """
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 
@@ -23,11 +23,13 @@ from smallforge.runs.log import LogRow, read_rows
 from smallforge.runs.tensors import load_into, read_tensors
 from smallforge.system.clock import awake
 from smallforge.system.console import log, quietly
+from smallforge.system.files import read_json, write_json
 from smallforge.tasks.answering import sample_answers
 from smallforge.tasks.task import Validation, validation_batches
 from smallforge.training.clock import EXIT_SECONDS
 from smallforge.training.saving import current_weights
 
+BASELINE_SCORES = "scores/baselines.json"
 _MOST_SECONDS, _SHARE_OF_BUDGET = 4.0, 0.01
 _SAMPLED = ("text", "chat", "preferences", "translation")
 """Labels and fields keep their own answers and baseline, and a custom task may write no text."""
@@ -51,6 +53,12 @@ class Observer:
                 self.baselines = _baselines(ready)
             with _optional("sample"):
                 self.questions = choose_questions(ready)
+
+    def keep_baselines(self, folder: RunFolder) -> None:
+        file = folder.path / BASELINE_SCORES
+        if self.baselines and not file.parent.is_symlink():
+            with suppress(OSError):  # The report can do without them.
+                write_json(file, self.baselines)
 
     def overview(self, folder: RunFolder) -> Overview:
         loop, examples = self.ready.loop, list[Example]()
@@ -87,6 +95,12 @@ class Observer:
             loop.accelerator.autocast(),
         ):
             return write_examples(self.questions, deadline)
+
+
+def kept_baselines(folder: RunFolder) -> dict[str, LogRow]:
+    """It is empty unless the run was asked for its overview."""
+    file = folder.path / BASELINE_SCORES
+    return dict(read_json(file)) if file.is_file() else {}
 
 
 @contextmanager

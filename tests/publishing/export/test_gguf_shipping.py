@@ -244,7 +244,7 @@ def test_a_start_token_that_training_never_had_is_not_added(chats, caplog):
     assert fields["tokenizer.ggml.add_bos_token"].contents() is False
     assert fields["lfm2.context_length"].contents() == 96
     assert "otherwise than training did" not in caplog.text
-    assert "no GGUF export" not in caplog.text
+    assert "not to GGUF" not in caplog.text
 
 
 def test_the_check_notices_a_prompt_that_llama_cpp_reads_otherwise(animals, monkeypatch, caplog):
@@ -271,4 +271,5 @@ def test_a_run_without_a_gguf_export_says_so_before_it_trains(text, cli):
     said = cli("train", dataset=text, max_steps=1, **TINY).err
     [line] = [line for line in said.splitlines() if "GGUF" in line]
     assert "--model llama --tokenizer bpe" in line
+    assert line.startswith("Export  ") and said.splitlines()[5] == line
     assert said.index(line) < said.index("validation loss")

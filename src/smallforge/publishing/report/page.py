@@ -20,6 +20,7 @@ from smallforge.inference.chat import Chat
 from smallforge.inference.decoding import complete
 from smallforge.inference.sampling import Sampling
 from smallforge.publishing.report import plots, summaries
+from smallforge.publishing.report.headline import stored_headline
 from smallforge.publishing.report.scores import kept_scores, score_table
 from smallforge.publishing.report.summaries import Table
 from smallforge.runs.custom_code import CustomCode
@@ -47,8 +48,8 @@ _CURVES = {
     "R": ("R: spread of the top probability", "deviation / mean"),
 }
 _HOW_TO_READ = (
-    "Lower is better for the loss and for bits per byte. To see the model beside a simple "
-    "baseline, run smallforge eval on it. Equal fingerprints mean equal validation tokens.",
+    "Lower is better for the loss and for bits per byte. "
+    "Equal fingerprints mean equal validation tokens.",
     "Of the charts, go by the validation scores. If the validation loss rises while the training "
     "loss falls, the model is learning its data by heart. The other charts help to diagnose a run "
     "that went wrong, and have no good or bad direction.",
@@ -65,6 +66,7 @@ class Section:
     answers: list[list[str]] = field(default_factory=list)
     """A table of texts, with its header."""
     warnings: list[str] = field(default_factory=list)
+    verdict: str = ""
 
 
 def render(paths: list[Path], trust_code: bool) -> str:
@@ -78,16 +80,13 @@ def render(paths: list[Path], trust_code: bool) -> str:
             runs.append(RunFolder.existing(path))
     if runs:
         logs = {str(run.path): read_rows(run.log_file) for run in runs}
-        summary, warnings = (
-            _summary(runs, logs),
-            _overlap_warnings(runs) + _comparability_warnings(runs),
-        )
+        summary = _summary(runs, logs)
+        kept = [kept_scores(run) for run in runs]
+        sections += filter(None, map(_result, runs))
+        warnings = _comparability_warnings(runs)
         sections.append(Section("Training", [summary], _curves(logs), warnings=warnings))
-        for run in runs:
-            sections += [
-                Section(title, tables, answers=answers)
-                for title, tables, answers in kept_scores(run)
-            ]
+        for run, scores in zip(runs, kept, strict=True):
+            sections += [Section(title, tables, answers=texts) for title, tables, texts in scores]
             sections.append(_run(run, logs[str(run.path)], trust_code))
     environment = Environment(
         loader=PackageLoader("smallforge.publishing.report", ""), autoescape=True
@@ -151,9 +150,13 @@ def _summary(runs: list[RunFolder], logs: dict[str, list[LogRow]]) -> Table:
     return rows, [*notes, *_HOW_TO_READ]
 
 
-def _overlap_warnings(runs: list[RunFolder]) -> list[str]:
-    warnings = ((run, overlap_warning(run.read_record().validation)) for run in runs)
-    return [f"{run.path}: {warning}" for run, warning in warnings if warning]
+def _result(run: RunFolder) -> Section | None:
+    """Whether the model is any good, and whether its score can be believed."""
+    if not (found := stored_headline(run)):
+        return None
+    verdict, table = found
+    warnings = list(filter(None, [overlap_warning(run.read_record().validation)]))
+    return Section(f"Result of {run.path}", [table], warnings=warnings, verdict=verdict)
 
 
 def _comparability_warnings(runs: list[RunFolder]) -> list[str]:

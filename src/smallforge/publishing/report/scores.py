@@ -8,6 +8,7 @@ import xxhash
 
 from smallforge.evaluation.tallies import LEVEL
 from smallforge.evaluation.task_scores import VALIDATION_SCORES
+from smallforge.jobs.overview import BASELINE_SCORES
 from smallforge.publishing.report.summaries import Table
 from smallforge.publishing.report.task_tables import baseline_notes, baseline_rows, detail_tables
 from smallforge.runs.folder import RunFolder
@@ -115,7 +116,8 @@ def keep_scores(
 def kept_scores(folder: RunFolder) -> list[tuple[str, list[Table], list[list[str]]]]:
     """A title, the scores and a few answers, for each evaluation that was kept."""
     step, own = _last_step(folder), folder.path / VALIDATION_SCORES
-    files = sorted(folder.path.glob("scores/*.json"), key=lambda file: (file != own, file))
+    found = set(folder.path.glob("scores/*.json")) - {folder.path / BASELINE_SCORES}
+    files = sorted(found, key=lambda file: (file != own, file))
     return [_kept(file, step, str(folder.path) if file == own else None) for file in files]
 
 

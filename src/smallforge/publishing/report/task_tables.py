@@ -6,6 +6,10 @@ from smallforge.evaluation.task_scores import against_baseline
 from smallforge.publishing.report.summaries import Table
 
 _LONGEST_NAME, _LONGEST_TEXT = 48, 60
+EXACT_MATCH_NOTES = (
+    "Exact match is the share of rows that are wholly right. In brackets: 95% intervals.",
+    "Macro F1 runs from 0 to 1, and counts a rare label or field as much as a common one.",
+)
 
 
 def detail_tables(scores: dict[str, Any], most_rows: int | None = None) -> list[Table]:

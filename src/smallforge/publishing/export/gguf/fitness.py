@@ -9,7 +9,6 @@ from smallforge.publishing.export.gguf import families
 from smallforge.publishing.export.gguf import tokenizer as gguf_tokenizer
 from smallforge.publishing.export.stock import has_stock_class
 from smallforge.runs.folder import RunFolder
-from smallforge.system.console import log
 from smallforge.system.errors import InputError
 
 
@@ -27,8 +26,10 @@ def refuse_unfit_model(name: str, description: dict[str, Any] | None, tokenizer:
     gguf_tokenizer.refuse_unfit(tokenizer)
 
 
-def note_if_unfit(name: str, description: dict[str, Any] | None, tokenizer: Tokenizer) -> None:
-    """Tell the user who starts a run that it will have no GGUF export, and what would have one."""
+def what_gguf_needs(
+    name: str, description: dict[str, Any] | None, tokenizer: Tokenizer
+) -> str | None:
+    """How to train a model that has a GGUF export. None if this one has."""
     remedies = []
     if _unfit_model(name, description):
         remedies.append("--model llama")
@@ -36,17 +37,9 @@ def note_if_unfit(name: str, description: dict[str, Any] | None, tokenizer: Toke
         gguf_tokenizer.refuse_unfit(tokenizer)
     except InputError:
         remedies.append("--tokenizer bpe")
-    if remedies:
-        other = (
-            f"fine-tune a base such as SmolLM2 or Qwen3, or train with {' '.join(remedies)}"
-            if description
-            else f"train with {' '.join(remedies)}"
-        )
-        log.info(
-            "If you mean to use the model in llama.cpp or Ollama, %s. "
-            "As it is, it has no GGUF export.",
-            other,
-        )
+    if not remedies:
+        return None
+    return "a base such as SmolLM2, or " * bool(description) + " ".join(remedies)
 
 
 def _unfit_model(name: str, description: dict[str, Any] | None) -> str | None:
