@@ -189,7 +189,7 @@ def test_the_rate_falls_with_the_passes_only_if_the_decay_cannot_rise(kind, opti
 def test_counts_and_sampling_are_for_small_models(computer, minutes, tokens, options, expected):
     spent, shape, _ = spend(computer, minutes, tokens, **options)
     assert (shape.count_order, shape.recall, spent.draft.training.sampled_tokens) == expected
-    assert shape.count_rows * 8 < 17e6
+    assert shape.count_rows * 8 < 14e6
 
 
 @pytest.mark.parametrize(

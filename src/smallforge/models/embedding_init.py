@@ -37,6 +37,7 @@ class _SparseMatrix(NamedTuple):
         return cls(columns[order], torch.searchsorted(rows, torch.arange(height)), values[order])
 
     def __matmul__(self, dense: Tensor) -> Tensor:
+        dense = dense.contiguous()  # or torch takes a route that is many times slower
         return F.embedding_bag(
             self.columns, dense, self.row_starts, mode="sum", per_sample_weights=self.values
         )

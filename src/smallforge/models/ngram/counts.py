@@ -18,7 +18,7 @@ _LOW = 2 ** (CODE_BITS + TOKEN_BITS) - 1
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _DISCOUNT = 0.7
 """Taken from each follower's count, since rare ones recur less often than they were seen."""
-_MOST_LISTED = 2048
+_MOST_LISTED = 4096
 """A context that occurs more often than this has its followers counted, and no longer listed."""
 
 

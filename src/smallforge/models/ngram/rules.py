@@ -16,7 +16,7 @@ from smallforge.system.errors import InputError
 _WIDEST_NETWORK = 384
 """A time budget gives no n-gram model to a wider network."""
 _FEWEST_TOKENS = 2000
-_MOST_ROWS = 2**21
+_MOST_ROWS = 1_700_000
 _CACHE_LENGTH = 4096
 """A budget of under a minute gets half of it, since a longer cache makes each evaluation dearer."""
 _PARTS = ("model.count_order", "model.recall")
