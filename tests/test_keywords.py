@@ -80,7 +80,11 @@ def test_the_overloads_of_train_and_finetune_offer_each_argument_of_train():
     assert keywords_of(smallforge.train) < keywords_of(smallforge.finetune)
 
 
-@pytest.mark.parametrize("function", [*METHODS.values(), *smallforge.__all__[3:]], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [*METHODS.values(), *smallforge.__all__[3:]],
+    ids=lambda each: getattr(each, "__qualname__", each),
+)
 def test_help_and_notebooks_see_the_keywords_that_an_editor_does(function):
     if isinstance(function, str):
         assert function in dir(smallforge)
