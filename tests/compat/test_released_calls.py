@@ -48,6 +48,39 @@ def test_files_are_read_with_the_released_arguments():
     assert sources.list_files("*.jsonl") == [lines]
 
 
+def test_parquet_is_read_without_options():
+    import pyarrow
+    from pyarrow import parquet
+
+    from smallforge.data import tables
+
+    parquet.write_table(pyarrow.table({"text": ["one", "two"]}), "a.parquet")
+    assert [values["text"] for _, values in tables.read_parquet(Path("a.parquet"))] == [
+        "one",
+        "two",
+    ]
+
+
+def test_rows_that_do_not_fit_are_described_and_reported(chats, caplog):
+    from smallforge.data.examples import describe_losses, report_losses
+
+    data = DataSettings(dataset=str(chats), tokenizer="char")
+    whole = examples_of(corpus := load_corpus(data), "train", data, 512)
+    report_losses(whole, "training")
+    assert "0 were cut" in describe_losses(whole, "training") and "were cut" not in caplog.text
+    cut = examples_of(corpus, "train", data, int(whole.lengths.max()) - 2)
+    report_losses(cut, "training")
+    assert describe_losses(cut, "training") in caplog.text
+
+
+def test_a_run_is_summed_up_with_the_arguments_of_the_first_release(trained):
+    from smallforge.training.running import summarise
+
+    from smallforge.runs.folder import RunFolder
+
+    assert summarise(RunFolder(trained), 32, {}).steps == 60
+
+
 def test_the_loops_of_both_releases_take_the_same_step(text):
     from smallforge.training.schedule import Schedule
 

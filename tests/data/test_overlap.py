@@ -97,6 +97,7 @@ def test_overlap_is_named_wherever_the_score_is_shown(cli):
     Path("twice.txt").write_text(lines(100, 0) * 2)
     shown = cli("train", dataset="twice.txt", output_dir="run", max_steps=1, **TINY)
     assert WARNING in shown.out
+    assert "It is held out of " in " ".join(shown.out.split())
     scored = cli("eval", "run", json=True)
     assert (scored.json["overlap"] > 0.99, WARNING in scored.err) == (True, True)
     assert WARNING in Path(smallforge.report("run", output="report.html")).read_text()

@@ -14,7 +14,8 @@ from smallforge.data.readers.in_memory import as_spec
 from smallforge.jobs import job
 from smallforge.jobs.hooks import EpochCallback, Hooks
 from smallforge.jobs.result import Result
-from smallforge.publishing.callbacks import export_limit, publishing_callbacks
+from smallforge.publishing.callbacks import publishing_callbacks
+from smallforge.publishing.export.limits import export_limit
 from smallforge.runs.custom_code import READY_MODULE, CustomCode
 from smallforge.runs.folder import RunFolder
 from smallforge.runs.outputs import Destination

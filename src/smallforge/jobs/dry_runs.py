@@ -7,6 +7,7 @@ from smallforge.jobs.hooks import Hooks
 from smallforge.planning.planner import Planner, gather_facts
 from smallforge.planning.preview import preview_of
 from smallforge.system.accelerator import Accelerator
+from smallforge.system.console import log
 
 
 def plan(request: Request, hooks: Hooks) -> RunPlan:
@@ -16,7 +17,12 @@ def plan(request: Request, hooks: Hooks) -> RunPlan:
         hooks.callbacks(request)
     accelerator = Accelerator.for_training(request.training.device, request.training.precision)
     draft, facts = gather_facts(request, accelerator, hooks.code)
-    return Planner(facts, accelerator, hooks.started, hooks.check).plan(draft)[0]
+    found, (model, origin) = Planner(facts, accelerator, hooks.started, hooks.check).plan(draft)
+    if hooks.export_limit:
+        tokenizer = facts.corpus.vocabulary.tokenizer
+        if limit := hooks.export_limit(found.settings, model, origin.transformers, tokenizer):
+            log.info("This run could be exported %s.", limit)
+    return found
 
 
 def preview(request: Request, hooks: Hooks) -> str:

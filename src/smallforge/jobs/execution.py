@@ -41,8 +41,9 @@ def run(ready: Ready, folder: RunFolder, hooks: Hooks, make: MakeCallbacks | Non
         rewind(folder.log_file, loop.state.step) if loop.accelerator.rank == 0 else []
     )[0]
     if has_work := not loop.done:
-        is_start = not (loop.state.step or loop.accelerator.rank)
-        export = hooks.export_limit(loop, folder) if hooks.export_limit and is_start else None
+        export, tokenizer = None, loop.vocabulary.tokenizer
+        if hooks.export_limit and not (loop.state.step or loop.accelerator.rank):
+            export = hooks.export_limit(loop.settings, loop.model, record.transformers, tokenizer)
         log.info("%s\n", describe_run(ready, folder, export))
     observer = Observer(ready) if hooks.overview and loop.accelerator.rank == 0 else None
     if observer and has_work:

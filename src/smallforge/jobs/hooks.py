@@ -10,11 +10,14 @@ from smallforge.runs.folder import RunFolder
 from smallforge.system.clock import awake
 
 if TYPE_CHECKING:
+    from smallforge.data.tokenization.tokenizer import Tokenizer
+    from smallforge.models.language_model import LanguageModel
     from smallforge.planning.planner import Check
     from smallforge.training.loop import Callback, Loop
 
 MakeCallbacks = Callable[["Loop", RunFolder], list["Callback"]]
 EpochCallback = Callable[[int, dict[str, list[Any]]], object]
+ExportLimit = Callable[[Settings, "LanguageModel", dict[str, Any] | None, "Tokenizer"], str | None]
 
 
 @dataclass
@@ -31,5 +34,5 @@ class Hooks:
     """Under a time budget, the steps take exactly this long, and all other work comes on top."""
     overview: bool = False
     """Whether the result gets baselines and a sample."""
-    export_limit: "Callable[[Loop, RunFolder], str | None] | None" = None
+    export_limit: ExportLimit | None = None
     """Gives a line for the opening of a new run, if there is a format that it cannot be put in."""

@@ -1,4 +1,4 @@
-"""What publishing adds to a run: its trackers and uploads, and a word on its exports."""
+"""What publishing adds to a run: its trackers and uploads."""
 
 from typing import TYPE_CHECKING
 
@@ -23,25 +23,9 @@ def publishing_callbacks(settings: Settings) -> MakeCallbacks:
         destination.check(with_code=names_code(settings.model.name))
 
     def make(loop: "Loop", folder: RunFolder) -> list["Callback"]:
-        if not loop.state.step and loop.model.translates:
-            from smallforge.publishing.export.ctranslate2 import fitness
-
-            is_pretrained = bool(folder.read_record().transformers)
-            fitness.note_if_unfit(loop.settings, is_pretrained=is_pretrained)
         if destination:
             destination.create()
         made: list[Callback] = [tracker(loop, folder) for tracker in trackers]
         return [*made, Uploads(folder, destination)] if destination else made
 
     return make
-
-
-def export_limit(loop: "Loop", folder: RunFolder) -> str | None:
-    """A line for the opening of a run that writes text and will have no GGUF export."""
-    if loop.model.huggingface_task.name != "CausalLM":
-        return None
-    from smallforge.publishing.export.gguf.fitness import what_gguf_needs
-
-    description = folder.read_record().transformers
-    needs = what_gguf_needs(loop.settings.model.name, description, loop.vocabulary.tokenizer)
-    return needs and f"to transformers, but not to GGUF (llama.cpp, Ollama), which needs {needs}"

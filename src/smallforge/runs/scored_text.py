@@ -52,8 +52,11 @@ def overlap_warning(text: Mapping[str, Any] | None) -> str | None:
     if not text or (text.get("overlap") or 0) <= _HARMLESS_OVERLAP:
         return None
     bound = "At least " if (text.get("overlap_searched") or 1) < 1 else ""
+    names = " and ".join(text.get("sources") or ())
+    place = names and f" It is {'held out of' if text.get('held_out') else 'read from'} {names}."
     return (
-        f"{bound}{text['overlap']:.0%} of the validation text also occurs in the training text. "
+        f"{bound}{text['overlap']:.0%} of the validation text also occurs in the training text."
+        f"{place} "
         "This overlap makes the scores better than they would be on new text. "
         "Remove repeated passages or rows from the data, or score other text with eval --dataset."
     )

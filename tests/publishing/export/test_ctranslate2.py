@@ -119,10 +119,9 @@ def test_a_run_whose_data_is_gone_still_exports(plain):
 
 
 def test_the_default_translator_names_the_setting_before_training_and_on_export(few, cli, trained):
-    assert (
-        "--set model.aligns=false"
-        in cli("train", dataset=few, output_dir="run", **PAIRS | BRIEF).err
-    )
+    for flags in (["--dry-run"], []):
+        said = cli("train", *flags, dataset=few, output_dir="run", **PAIRS | BRIEF).err
+        assert "not to CTranslate2, which needs --set model.aligns=false" in said
     with pytest.raises(InputError, match=r"--set model\.aligns=false"):
         exported("run")
     with pytest.raises(InputError, match="for translators"):

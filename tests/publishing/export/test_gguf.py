@@ -58,6 +58,16 @@ def from_scratch(shared, chats):
     return smallforge.finetune(base, chats, output_dir=shared / "llama-chat", max_steps=40).run_dir
 
 
+@needs_llama_cpp
+@torch.no_grad()
+def test_a_file_is_written_and_checked_with_the_released_steps(from_scratch):
+    from smallforge.publishing.export_check import check_gguf
+
+    run, file = open_run(from_scratch, torch.device("cpu"), CustomCode()), Path("model.gguf")
+    config = gguf_file.write_gguf(run, file, "f32", "model")
+    assert check_gguf(run, file, "f32", config).max_logit_difference < 0.05
+
+
 @pytest.fixture(scope="module")
 def smollm2(shared, chats):
     options = {"lora": True, "max_steps": 2, "batch_size": 1, "lr": 3e-3, "device": "cpu"}

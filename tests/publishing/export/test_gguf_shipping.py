@@ -273,3 +273,4 @@ def test_a_run_without_a_gguf_export_says_so_before_it_trains(text, cli):
     assert "--model llama --tokenizer bpe" in line
     assert line.startswith("Export  ") and said.splitlines()[5] == line
     assert said.index(line) < said.index("validation loss")
+    assert "--model llama" in cli("train", "--dry-run", dataset=text, **TINY).err
