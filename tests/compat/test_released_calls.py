@@ -1,5 +1,6 @@
 """Programs as they were written against the releases, with the old paths and arguments."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,7 @@ def test_an_export_is_written_and_checked_step_by_step(trained):
     with torch.no_grad():
         checked = export_check.check_folder(run, Path("out"), "f32", adapter=False)
     assert checked.max_logit_difference < 1e-3
+    assert "smallforge.layers.dropout" in sys.modules  # its name ends like the folder's
     with pytest.raises(smallforge.InputError, match="no GGUF export of a gpt model"):
         gguf_file.refuse_unfit(run.spec, "gpt", run.vocabulary.tokenizer)
     Path("Modelfile").write_text("another model's")

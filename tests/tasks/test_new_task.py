@@ -170,7 +170,7 @@ def test_a_classifier_on_an_encoder_trains_resumes_and_is_scored(classifier):
     options["set"] = settings | {"evaluation.train_loss": True}
     result = smallforge.train(output_dir="whole", **options)
     last = log_of("whole")[-1]
-    assert result.tokens == 30 * 16 - 2 * 2  # An epoch of 190 rows ends with a step of 14.
+    assert result.tokens == 3 * 160  # a label for each row of each epoch
     assert last["val_accuracy"] == 1 and last["train_loss"] < 0.1 and last["bpb"] is None
     train_until_crash(15, output_dir="broken", **options)
     smallforge.resume("broken", trust_code=True)

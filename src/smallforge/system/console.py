@@ -79,7 +79,7 @@ Update = Callable[[float, str], None]
 @contextmanager
 def progress(label: str) -> Iterator[Update]:
     """Yield `update(share done, detail)`: a bar on a terminal, and plain lines elsewhere."""
-    if "ipykernel" in sys.modules and log.isEnabledFor(logging.INFO):
+    if _in_notebook() and log.isEnabledFor(logging.INFO):
         yield from _notebook_bar(label)
         return
     if not sys.stderr.isatty() or not log.isEnabledFor(logging.INFO):
@@ -92,6 +92,12 @@ def progress(label: str) -> Iterator[Update]:
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=1.0)
         yield lambda share, detail: bar.update(task, completed=share, description=detail)
+
+
+def _in_notebook() -> bool:
+    """A script may import Jupyter's packages too, but it runs in no kernel."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
 
 
 def _notebook_bar(label: str) -> Iterator[Update]:

@@ -63,7 +63,7 @@ def from_scratch(shared, chats):
 def test_a_file_is_written_and_checked_with_the_released_steps(from_scratch):
     from smallforge.publishing.export_check import check_gguf
 
-    run, file = open_run(from_scratch, torch.device("cpu"), CustomCode()), Path("model.gguf")
+    run, file = open_run(Path(from_scratch), torch.device("cpu"), CustomCode()), Path("model.gguf")
     config = gguf_file.write_gguf(run, file, "f32", "model")
     assert check_gguf(run, file, "f32", config).max_logit_difference < 0.05
 

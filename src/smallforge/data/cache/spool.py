@@ -51,6 +51,7 @@ class Spool:
     ) -> None:
         """Reads up to `max_bytes` of the source. The temporary file closes with `files`."""
         self.name, self.data = source.name, data
+        cache_root().mkdir(parents=True, exist_ok=True)
         self.file = files.enter_context(TemporaryFile(dir=cache_root()))  # noqa: SIM115
         self._by_source = data.reader_version > 1
         """Whether all translations of a sentence count as copies of one row."""

@@ -46,7 +46,8 @@ def loading_back(reader: str, export: Path) -> Iterator[None]:
     except Exception as error:  # A custom model's code can raise anything.
         raise failure(f"{reader} cannot load it: {first_line(error)}") from error
     finally:
-        _forget_code(export.name.removeprefix(PARTIAL))
+        if export.name.startswith(PARTIAL):  # any other name may be that of the user's own model
+            _forget_code(export.name.removeprefix(PARTIAL))
 
 
 def _forget_code(unique: str) -> None:
@@ -55,8 +56,9 @@ def _forget_code(unique: str) -> None:
 
     for copy in Path(HF_MODULES_CACHE).glob(f"transformers_modules/*{unique}"):
         shutil.rmtree(copy, ignore_errors=True)
-    for name in [name for name in sys.modules if unique in name]:
-        del sys.modules[name]
+    for name in list(sys.modules):
+        if name.startswith("transformers_modules.") and unique in name:
+            del sys.modules[name]
 
 
 def compare_logits(
