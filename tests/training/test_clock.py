@@ -74,12 +74,12 @@ def test_added_minutes_are_kept_to_as_well(simulated, text):
 def test_a_task_answers_only_as_many_rows_at_the_end_as_the_time_allows(
     simulated, text, monkeypatch
 ):
-    def one_second_a_row(self, subject, settings, rows, decoding):
-        simulated.now += len(rows)
+    def slow_for_any_batch(self, subject, settings, rows, decoding):
+        simulated.now += 15 + 0.15 * len(rows)
         return predict(self, subject, settings, rows, decoding)
 
     predict = GenerativeTask.predict
-    monkeypatch.setattr(GenerativeTask, "predict", one_second_a_row)
+    monkeypatch.setattr(GenerativeTask, "predict", slow_for_any_batch)
     monkeypatch.setattr(planner, "measure_speed", lambda *_: Speed(STEP_SECONDS, 4000, 1000))
     rows = [{"prompt": f"row {n}", "completion": "ab"[n % 2]} for n in range(400)]
     small = {"size": "tiny", "tokenizer": "byte", "seq_len": 48, "max_steps": 1}
@@ -89,4 +89,4 @@ def test_a_task_answers_only_as_many_rows_at_the_end_as_the_time_allows(
         "base", write_rows(Path("rows.jsonl"), rows), max_minutes=3, **options
     )
     assert simulated.now - began <= 180
-    assert 8 <= run.task_scores["rows"] < 100
+    assert 64 <= run.task_scores["rows"] < 200

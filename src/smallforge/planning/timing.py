@@ -16,6 +16,8 @@ from smallforge.training.loop import Loop
 
 _WITH_COUNTS = 1.3
 """How much slower scoring is once the n-gram model has counted the text."""
+_FORWARD_SHARE_WITH_ADAPTERS = 0.5
+"""Frozen weights get no gradient, so the backward pass costs only as much as the forward one."""
 
 
 def measure_speed(
@@ -56,6 +58,8 @@ def measure_speed(
         examples.tokens / examples.steps_per_epoch(training, facts.micro_batches(trial)),
         weights + 8 * model.count_entries(),
     )
+    if settings.lora.enabled:
+        speed = replace(speed, scoring_share=_FORWARD_SHARE_WITH_ADAPTERS)
     shape = facts.spec.shape(settings)
     if not ((shape and shape.counts) or training.sampled_tokens):
         return speed

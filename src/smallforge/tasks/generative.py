@@ -52,8 +52,7 @@ if TYPE_CHECKING:
 _MOST_LABELS, _MOST_SCORED = 5000, 1000
 _MOST_ANALYSED = 5000
 """This many rows tell what kind each field is. The schema is inferred from all of them."""
-_FIRST_ROWS = 8
-"""Under a time budget, this many rows are answered first, to see how long answering takes."""
+_FEWEST_ROWS = 8
 _SHARE_OF_TIME_LEFT = 0.8
 
 
@@ -165,7 +164,7 @@ class GenerativeTask(ChatTask):
         minutes, started = val.settings.training.max_minutes, awake()
         # A resumed run that was given no new minutes has no deadline, and takes 5% of them.
         deadline = self._deadline or (started + 0.05 * 60 * minutes if minutes else None)
-        count = _FIRST_ROWS if deadline else len(order)
+        count = self._planned_rows(val) if deadline else len(order)
         while some := order[len(found) : len(found) + count]:
             rows: list[Conversation] = [self._rows[at] for at in some]
             answers = self.predict(subject, val.settings, rows, Decoding(BATCH_SIZE))
@@ -174,9 +173,16 @@ class GenerativeTask(ChatTask):
                 each = max(awake() - started, 1e-6) / len(found)
                 fitting = int(_SHARE_OF_TIME_LEFT * (deadline - awake()) / each)
                 count = min(val.accelerator.gather(fitting))
-                if count < _FIRST_ROWS // 2:
+                if count < _FEWEST_ROWS:
                     break
         return dict(sorted(found.items()))
+
+    def _planned_rows(self, val: Validation) -> int:
+        """The first batch has the rows that the budget kept time for. A smaller one would take
+        nearly as long, and so would suggest that no more rows can be afforded."""
+        tokens = min(self.closing_tokens, val.settings.evaluation.max_tokens or self.closing_tokens)
+        rows = tokens * len(self._rows) // val.examples.tokens
+        return min(max(rows, _FEWEST_ROWS), BATCH_SIZE)
 
     @contextmanager
     def _best_weights(self, val: Validation, folder: RunFolder) -> Iterator[None]:
