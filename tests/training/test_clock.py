@@ -75,7 +75,7 @@ def test_a_task_answers_only_as_many_rows_at_the_end_as_the_time_allows(
     simulated, text, monkeypatch
 ):
     def slow_for_any_batch(self, subject, settings, rows, decoding):
-        simulated.now += 15 + 0.15 * len(rows)
+        simulated.now += 10 + 0.1 * len(rows)
         return predict(self, subject, settings, rows, decoding)
 
     predict = GenerativeTask.predict
