@@ -164,7 +164,7 @@ class GenerativeTask(ChatTask):
         minutes, started = val.settings.training.max_minutes, awake()
         # A resumed run that was given no new minutes has no deadline, and takes 5% of them.
         deadline = self._deadline or (started + 0.05 * 60 * minutes if minutes else None)
-        count = self._planned_rows(val) if deadline else len(order)
+        count = batch = self._planned_rows(val) if deadline else len(order)
         while some := order[len(found) : len(found) + count]:
             rows: list[Conversation] = [self._rows[at] for at in some]
             answers = self.predict(subject, val.settings, rows, Decoding(BATCH_SIZE))
@@ -172,14 +172,12 @@ class GenerativeTask(ChatTask):
             if deadline:
                 each = max(awake() - started, 1e-6) / len(found)
                 fitting = int(_SHARE_OF_TIME_LEFT * (deadline - awake()) / each)
-                count = min(val.accelerator.gather(fitting))
-                if count < _FEWEST_ROWS:
-                    break
+                count = max(min(val.accelerator.gather(fitting)), 0) // batch * batch
         return dict(sorted(found.items()))
 
     def _planned_rows(self, val: Validation) -> int:
         """The first batch has the rows that the budget kept time for. A smaller one would take
-        nearly as long, and so would suggest that no more rows can be afforded."""
+        nearly as long, so only whole batches of this size are added while time is left."""
         tokens = min(self.closing_tokens, val.settings.evaluation.max_tokens or self.closing_tokens)
         rows = tokens * len(self._rows) // val.examples.tokens
         return min(max(rows, _FEWEST_ROWS), BATCH_SIZE)
