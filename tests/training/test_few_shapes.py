@@ -1,4 +1,4 @@
-"""What is done for MPS, tried on the CPU."""
+"""The padding that spares MPS, and a CPU in bfloat16, from building kernels for many shapes."""
 
 import numpy as np
 import pytest
@@ -19,14 +19,31 @@ def test_lengths_round_up_to_a_few_and_never_past_the_limit():
 
 
 @pytest.mark.parametrize(
-    ("kind", "model"), [("chats", {}), ("chats", {"model": "tmt"}), ("sentence_pairs", PAIRS)]
+    ("lengths", "padded"), [((9, 12), (12, 12)), ((12, 10), (12, 12)), ((8, 12), (8, 12))]
 )
-def test_rounding_changes_no_result(kind, model, request, monkeypatch):
+def test_a_source_and_target_of_nearly_one_length_get_the_same(lengths, padded):
+    source, target = (np.ones((2, length), dtype=np.int64) for length in lengths)
+    batch = Batch.of(target, target, source).squared(0)
+    assert (batch.source.shape[1], batch.inputs.shape[1]) == padded
+    scored = batch.targets.flatten()[slice(None) if batch.scored is None else batch.scored]
+    assert scored.tolist() == [1] * target.size
+
+
+@pytest.mark.parametrize(
+    ("kind", "model", "need"),
+    [
+        ("chats", {}, "wants_few_shapes"),
+        ("chats", {"model": "tmt"}, "wants_few_shapes"),
+        ("sentence_pairs", PAIRS, "wants_few_shapes"),
+        ("sentence_pairs", PAIRS, "builds_kernels"),
+    ],
+)
+def test_rounding_changes_no_result(kind, model, need, request, monkeypatch):
     smooth = {"model.dropout": 0, "optimizer.eps": 1e-4}
     options = TINY | model | {"seq_len": 200, "max_steps": 3, "set": smooth}
     data = request.getfixturevalue(kind)
     plain = smallforge.train(data, output_dir="plain", **options)
-    monkeypatch.setattr(Accelerator, "wants_few_shapes", True)
+    monkeypatch.setattr(Accelerator, need, True)
     rounded = smallforge.train(data, output_dir="rounded", **options)
     assert_same_weights("plain", "rounded", 2e-4)
     assert rounded.val_loss == pytest.approx(plain.val_loss, abs=1e-4)

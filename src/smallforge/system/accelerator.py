@@ -74,6 +74,11 @@ class Accelerator:
         """MPS compiles a graph and holds buffers for each shape that it meets, and keeps them."""
         return self.device.type == "mps"
 
+    @property
+    def builds_kernels(self) -> bool:
+        """A CPU builds one for each shape of a bfloat16 product, and keeps only the last 1,024."""
+        return self.device.type == "cpu" and self.dtype == torch.bfloat16
+
     def join(self) -> None:
         """Meet the other processes, if there are any, and set the device up for training."""
         _refuse_sharing(self.device)

@@ -1,7 +1,7 @@
 """Batches, and the way from a step's number to its batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,18 +38,29 @@ class Batch(NamedTuple):
         return Batch(*map(moved, self))
 
     def placed(self, accelerator: Accelerator, pad_id: int, longest: int) -> "Batch":
-        return (self.rounded(pad_id, longest) if accelerator.wants_few_shapes else self).to(
-            accelerator.device
-        )
+        if accelerator.wants_few_shapes:
+            return self.rounded(pad_id, longest).to(accelerator.device)
+        return (self.squared(pad_id) if accelerator.builds_kernels else self).to(accelerator.device)
+
+    def squared(self, pad_id: int) -> "Batch":
+        """With source and target padded to one length, if theirs are close."""
+        if self.source is None:
+            return self
+        shorter, longer = sorted((self.source.shape[1], self.inputs.shape[1]))
+        return self._padded(pad_id, lambda _: longer) if shorter >= 0.75 * longer else self
 
     def rounded(self, pad_id: int, longest: int) -> "Batch":
         """Padded to a length of 16, 24, 32, 48, 64 and so on, or to `longest`."""
 
-        def padded(rows: Tensor, value: int) -> Tensor:
-            length = rows.shape[1]
+        def wanted(length: int) -> int:
             unit = max(2 ** length.bit_length() // 4, 8)
-            wanted = min(max(-(-length // unit) * unit, 16), longest)
-            return F.pad(rows, (0, max(wanted - length, 0)), value=value)
+            return min(max(-(-length // unit) * unit, 16), longest)
+
+        return self._padded(pad_id, wanted)
+
+    def _padded(self, pad_id: int, wanted: Callable[[int], int]) -> "Batch":
+        def padded(rows: Tensor, value: int) -> Tensor:
+            return F.pad(rows, (0, max(wanted(rows.shape[1]) - rows.shape[1], 0)), value=value)
 
         targets = padded(self.targets, IGNORE)
         same = targets.shape == self.targets.shape
