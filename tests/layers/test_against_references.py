@@ -123,6 +123,26 @@ def test_chunked_cross_entropy_equals_torchs(count, rows, smoothing):
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("sureness", [0, 1, 3])
+@pytest.mark.parametrize("count", [1, 64, 150])
+def test_cross_entropy_in_bfloat16_loses_little_beyond_its_logits(count, sureness, smoothing):
+    """At a sureness of 3 a target's probability rounds to 1, and its gradient must not vanish."""
+    noise, weight = randoms((count, 64), (1000, 64))
+    weight, targets = F.normalize(weight).detach(), torch.randint(1000, (count,))
+    states = noise.detach() / 4 + 5 * sureness * weight[targets]
+    inputs = states, weight = [x.bfloat16().float().requires_grad_() for x in (states, weight)]
+    logits = (states @ weight.T).double()
+    logits = logits + (logits.bfloat16() - logits).detach()
+    expected = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    with torch.autocast("cpu", torch.bfloat16):
+        total, plain = linear_cross_entropy(states, weight, targets, smoothing, rows=64)
+    assert plain == pytest.approx(F.cross_entropy(logits, targets, reduction="sum").item(), 0.01)
+    found, wanted = (with_gradients([loss[None]], inputs) for loss in (total, expected))
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_padding_that_a_gpu_adds_to_the_vocabulary_changes_nothing(
     compiled, smoothing, monkeypatch

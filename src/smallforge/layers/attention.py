@@ -65,13 +65,24 @@ def product_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, block: int 
     """
     queries, keys = q.shape[2], k.shape[2]
     bias = bias.to(v.dtype).masked_fill(~_visible(queries, keys, q.device), -torch.inf)
-    k, v = _for_each_head(q, k, v)
-    q, end, outputs = q * q.shape[-1] ** -0.5, keys - queries, []
+    if queries <= block:
+        return _by_products(q, k, v, bias)
+    end, outputs = keys - queries, []
     for some, their_bias in zip(q.split(block, dim=2), bias.split(block, dim=-2), strict=True):
         end += some.shape[2]
-        scores = some @ k[:, :, :end].mT + their_bias[..., :end]
-        outputs.append(scores.softmax(dim=-1) @ v[:, :, :end])
+        outputs.append(_by_products(some, k[:, :, :end], v[:, :, :end], their_bias[..., :end]))
     return torch.cat(outputs, dim=2)
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """The heads that share their keys are stacked as more queries, so that no key is repeated."""
+    (batch, heads, queries, size), groups, keys = q.shape, k.shape[1], k.shape[2]
+    stacked = (batch * groups, heads // groups * queries)
+    if bias.ndim > 2 or heads > groups:
+        bias = bias.expand(batch, heads, queries, keys).reshape(*stacked, keys)
+    q, k = q.reshape(*stacked, size), k.flatten(0, 1)
+    shares = torch.baddbmm(bias, q, k.mT, alpha=size**-0.5).softmax(dim=-1)
+    return (shares @ v.flatten(0, 1)).view(batch, heads, queries, -1)
 
 
 def sentence_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,7 +94,7 @@ def sentence_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> 
         return causal_attention(q, k, v) if bias is None else attention(q, k, v, bias)
     if bias is None:
         return product_attention(q, k, v, q.new_zeros(q.shape[2], k.shape[2]))
-    return ((q * q.shape[-1] ** -0.5) @ k.mT + bias.to(v.dtype)).softmax(dim=-1) @ v
+    return _by_products(q, k, v, bias.to(v.dtype))
 
 
 def attention(

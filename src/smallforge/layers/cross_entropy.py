@@ -12,6 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_ROW_MULTIPLE = 32
+"""A CPU builds a kernel for each new shape of a bfloat16 product, which takes milliseconds."""
+_LEAST_CHANCE = torch.finfo(torch.bfloat16).tiny
+"""In bfloat16 on a CPU a token's loss is reported as 87 at most. Its gradient is not affected."""
+
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """How many rows of logits to build at once."""
@@ -34,11 +39,15 @@ def linear_cross_entropy(
     `offsets` are the indices of some rows of `weight`, and the vectors that are added to those.
     One index, the released form, stands for the rows from that one on.
     """
-    rows = rows or chunk_rows(len(weight), weight.device)
     indices, vectors = offsets or (0, None)
+    in_half = weight.is_cpu and _product_dtype(weight) == torch.bfloat16 and vectors is None
+    if in_half:  # chunks that stay in the cache
+        rows = rows or max(2**13 // len(weight), 1) * 256
+    rows = rows or chunk_rows(len(weight), weight.device)
     count = 0 if vectors is None else len(vectors)
     moved = slice(indices, indices + count) if isinstance(indices, int) else indices
-    errors = _compiled(_errors_at_once) if compiled and vectors is None else _errors_in_place
+    eager = _errors_in_half if in_half else _errors_in_place
+    errors = _compiled(_errors_at_once) if compiled and vectors is None else eager
     total, plain = _Chunked.apply(states, weight, vectors, moved, targets, smoothing, rows, errors)
     return total, plain
 
@@ -56,6 +65,25 @@ def _errors_in_place(logits: Tensor, right: Tensor, smoothing: float, size: int)
     error = log_p.exp_().sub_(smoothing / size) if smoothing else log_p.exp_()
     real.copy_(error.scatter_add_(1, right, error.new_full(right.shape, smoothing - 1)))
     return logits, plain, uniform
+
+
+def _errors_in_half(logits: Tensor, right: Tensor, smoothing: float, size: int) -> Errors:
+    """The same with no float32 copy, which costs a CPU more than the products do.
+
+    Rounding a probability to bfloat16 loses less than rounding its logit did, except near 1. The
+    target's error is therefore taken from the sum of the other probabilities.
+    """
+    targets = torch.arange(len(logits)), right[:, 0]  # `scatter_` would make a float32 copy
+    of_target = logits[targets].float()
+    mean = logits.sum(dim=1).float() / size if smoothing else None
+    shares = torch.softmax(logits, dim=1, out=logits)
+    chance, shares[targets] = shares[targets].float(), 0
+    others = shares.sum(dim=1).float()
+    losses = -torch.where(others < 0.5, (-others).log1p(), chance.clamp(min=_LEAST_CHANCE).log())
+    shares[targets] = (smoothing - others).to(shares.dtype)
+    if mean is None:
+        return shares, losses.sum(), 0.0
+    return shares.sub_(smoothing / size), losses.sum(), (losses + of_target - mean).sum()
 
 
 def _errors_at_once(logits: Tensor, right: Tensor, smoothing: float, size: int) -> Errors:
@@ -134,18 +162,23 @@ class _Chunked(torch.autograd.Function):
         weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         offsets_grad = None if offsets is None else torch.zeros_like(offsets)
         plain, uniform = states.new_zeros(2, dtype=exact)
-        buffer = states.new_empty(min(rows, len(states)), len(matrix), dtype=dtype)
+        multiple = _ROW_MULTIPLE if errors is _errors_in_half else 1
+        most = min(rows, len(states))
+        buffer = states.new_empty(most + -most % multiple, len(matrix), dtype=dtype)
         with torch.autocast(states.device.type, enabled=False):
             for at in range(0, len(states), rows):
                 x, right = states[at : at + rows].to(dtype), targets[at : at + rows, None]
-                logits = torch.mm(x, matrix.T, out=buffer[: len(x)])
+                real = len(x)
+                x = F.pad(x, (0, 0, 0, -real % multiple)) if real % multiple else x
+                logits = torch.mm(x, matrix.T, out=buffer[: len(x)])[:real]
                 if offsets is not None:
                     logits = logits.to(exact)
                     logits[:, moved] += x @ offsets.to(dtype).T
                 error, more_plain, more_uniform = errors(logits, right, smoothing, size)
                 plain, uniform = plain + more_plain, uniform + more_uniform
-                error = error if error.dtype == dtype else buffer[: len(x)].copy_(error)
-                states_grad[at : at + rows] = error @ matrix
+                error = error if error.dtype == dtype else buffer[:real].copy_(error)
+                error = error if real == len(x) else buffer[: len(x)]  # whose added rows are zero
+                states_grad[at : at + rows] = (error @ matrix)[:real]
                 if offsets is not None and offsets_grad is not None:
                     states_grad[at : at + rows] += error[:, moved] @ offsets.to(dtype)
                     offsets_grad += error[:, moved].T @ x

@@ -17,8 +17,9 @@ class Dropout(nn.Dropout):
             return super().forward(input)
         bits = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         dropped = min(round(self.p * 2**16), 2**16 - 1)
-        kept = bits.view(torch.int16)[: input.numel()].view(input.shape) >= dropped - 2**15
-        return input * kept * (2**16 / (2**16 - dropped))
+        draws = bits.view(torch.int16)[: input.numel()].view(input.shape)
+        kept = torch.ge(draws, dropped - 2**15, out=input.new_empty(input.shape))
+        return input * kept.mul_(2**16 / (2**16 - dropped))
 
 
 def zero_dropout_rates(model: nn.Module) -> None:

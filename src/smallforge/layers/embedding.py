@@ -40,6 +40,9 @@ class NgramEmbedding(nn.EmbeddingBag):
 class InputLayer(nn.Module):
     """Vectors of about unit size, from weights small enough to serve as a tied head."""
 
+    casts = False
+    """Whether training under a CPU's autocast gets them in its precision. Set from outside."""
+
     def __init__(
         self, vocab_size: int, width: int, ngram_order: int, ngram_rows: int, ngram_dropout: float
     ) -> None:
@@ -56,4 +59,7 @@ class InputLayer(nn.Module):
 
     def forward(self, ids: Tensor, state: State | None = None) -> Tensor:
         x: Tensor = self.tokens(ids) * self.scale
-        return x if self.ngrams is None else x + self.ngrams(ids, state)
+        x = x if self.ngrams is None else x + self.ngrams(ids, state)
+        if self.casts and self.training and torch.is_autocast_enabled("cpu"):
+            return x.to(torch.get_autocast_dtype("cpu"))
+        return x

@@ -32,4 +32,5 @@ def rotation(frequencies: Tensor, start: int, length: int) -> Rotation:
 def rotate(x: Tensor, rope: Rotation) -> Tensor:
     """Turn each pair (i, i + size / 2) of `x` (..., time, size)."""
     cos, sin = rope
+    x = x.contiguous() if x.is_cpu else x  # or each pass runs in loops as short as one head
     return torch.addcmul(x * cos.to(x.dtype), x.roll(x.shape[-1] // 2, -1), sin.to(x.dtype))

@@ -32,7 +32,7 @@ def sampled_cross_entropy(
     )
     columns = torch.searchsorted(drawn, targets).clamp(max=size - 1)
     left_out = torch.where(drawn[columns] == targets, -1e4, 0).to(weight.dtype)
-    others = _LogSumExp.apply(states, of_drawn, rarity[drawn], columns[:, None], left_out[:, None])
+    others = _LogSumExp.apply(states, of_drawn, rarity[drawn], columns, left_out)
     gap = others - (states * of_targets).sum(dim=1)
     return F.softplus(gap - rarity[targets]).sum(), F.softplus(gap.detach()).sum()
 
@@ -47,16 +47,18 @@ class _LogSumExp(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, weight: Tensor, bias: Tensor, columns: Tensor, change: Tensor
     ) -> Tensor:
-        product = F.linear(states, weight)
-        logits = product.to(bias.dtype).add_(bias).scatter_add_(1, columns, change)
-        top = logits.amax(dim=1)
+        logits = F.linear(states, weight, bias)
+        # `scatter_add_` would make a float32 copy of bfloat16 logits.
+        logits[torch.arange(len(logits), device=logits.device), columns] += change.to(logits.dtype)
+        top = logits.amax(dim=1).to(bias.dtype)
         shares = torch.softmax(logits, dim=1, out=logits)
-        ctx.save_for_backward(states, weight, shares.to(product.dtype))
-        return top - shares.amax(dim=1).log()
+        ctx.save_for_backward(states, weight, shares)
+        return top - shares.amax(dim=1).to(bias.dtype).log()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         states, weight, shares = ctx.saved_tensors
-        of_states = (shares @ weight.to(shares.dtype)) * grad[:, None]
-        of_weight = shares.T @ (states * grad[:, None]).to(shares.dtype)
+        scale = grad[:, None].to(states.dtype)
+        of_states = (shares @ weight.to(shares.dtype)) * scale
+        of_weight = shares.T @ (states * scale).to(shares.dtype)
         return of_states.to(states.dtype), of_weight.to(weight.dtype), None, None, None

@@ -3,8 +3,10 @@
 import torch
 from torch import nn
 
-from smallforge.layers.embedding import NgramEmbedding
+from smallforge.layers.embedding import InputLayer, NgramEmbedding
 from smallforge.layers.feedforward import Projection
+from smallforge.models.architectures.gpt import GPT
+from smallforge.models.architectures.translator import Translator
 from smallforge.system.accelerator import mkl_is_narrow
 
 
@@ -13,5 +15,9 @@ def choose_kernels(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, NgramEmbedding):
             module.sparse = on_cpu  # a dense gradient costs a CPU more than the rest of the step
+        elif isinstance(module, InputLayer):
+            # A residual stream in bfloat16 saves a cast before and after each product. The
+            # layers of a subclass may count on float32.
+            module.casts = on_cpu and type(model) in (GPT, Translator)
         elif isinstance(module, Projection):
             module.convolves = on_cpu and mkl_is_narrow()

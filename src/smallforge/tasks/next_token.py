@@ -25,6 +25,7 @@ class NextTokenLoss(nn.Module):
         super().__init__()
         self.model, self.vocab_size, self.smoothing = model, vocab_size, smoothing
         self.compiles_loss, self.is_plain = False, not smoothing
+        self._frozen_head: Tensor | None = None
 
     def forward(
         self, batch: Batch, cache: Cache | None, detailed: bool
@@ -64,6 +65,15 @@ class NextTokenLoss(nn.Module):
             return head if len(head.weight) >= _LARGE_VOCABULARY else None
         return None
 
+    def _weight_of(self, head: nn.Linear) -> Tensor:
+        """A frozen head is cast once, where autocast would cast it on every step."""
+        weight = head.weight
+        if weight.requires_grad or not (weight.is_cpu and torch.is_autocast_enabled("cpu")):
+            return weight
+        if self._frozen_head is None:
+            self._frozen_head = weight.to(torch.get_autocast_dtype("cpu"))
+        return self._frozen_head
+
     def _predictions(self, scored: Scored) -> dict[str, Tensor]:
         if self.compiles_loss and (head := self._large_head()) and not added_rows(head):
             return compiled_prediction_sums(scored.states, head.weight, scored.targets)
@@ -73,7 +83,7 @@ class NextTokenLoss(nn.Module):
         if head := self._large_head():
             return linear_cross_entropy(
                 states,
-                head.weight,
+                self._weight_of(head),
                 targets,
                 self.smoothing,
                 added_rows(head),

@@ -19,7 +19,8 @@ class LeanNorm(nn.Module):
         if not x.is_cpu or torch.compiler.is_compiling():
             return torch.rms_norm(x.float(), x.shape[-1:], self.weight, self.variance_epsilon)
         out: Tensor = _FrozenRMSNorm.apply(x.float(), self.weight, self.variance_epsilon)
-        return out
+        # Up to three projections read it, and each would make a cast of its own.
+        return out.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else out
 
 
 class _FrozenRMSNorm(torch.autograd.Function):
