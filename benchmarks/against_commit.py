@@ -1,7 +1,7 @@
 """Tokens a second of this checkout, as a multiple of those of an earlier commit.
 
     python benchmarks/against_commit.py COMMIT pretraining FOLDER [--steps N] [--fp32]
-    python benchmarks/against_commit.py COMMIT lora FOLDER [--minutes N] [--fp32]
+    python benchmarks/against_commit.py COMMIT lora FOLDER [--steps N] [--fp32]
 
 `pretraining` takes steps of the model that three minutes on two cores choose for the novels, which
 are in FOLDER/train. `lora` tunes SmolLM2 on FOLDER/train.jsonl. The two runs take turns, and only
@@ -28,14 +28,15 @@ def pretraining(args: argparse.Namespace, is_earlier: bool) -> list[object]:
     added = "" if is_earlier or args.same_network else ADDED
     settings = f"{SHAPE} {added} data.max_bytes=3000000".split()
     flags = ["train", "--dataset", args.folder / "train", "--tokenizer", "bpe:8192"]
-    flags += ["--seq-len", 128, "--batch-size", 16, "--max-steps", args.steps]
+    flags += ["--seq-len", 128, "--batch-size", 16, "--max-steps", args.steps or 250]
     return flags + [part for setting in settings for part in ("--set", setting)]
 
 
 def lora(args: argparse.Namespace, is_earlier: bool) -> list[object]:
     flags = ["finetune", "HuggingFaceTB/SmolLM2-135M-Instruct", "--lora", "--batch-size", 8]
     flags += ["--dataset", args.folder / "train.jsonl"]
-    flags += ["--max-minutes", 2 * args.minutes]  # half of which is spent waiting
+    flags += ["--max-steps", args.steps or 75]  # about three minutes in float32
+    flags += ["--max-minutes", 60]  # which is never reached, but brings a budget's settings
     return flags + ([] if is_earlier else ["--task", "chat"])  # as earlier commits took these rows
 
 
@@ -59,8 +60,7 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=250)
-    parser.add_argument("--minutes", type=float, default=3)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--fp32", action="store_true")
     parser.add_argument("--same-network", action="store_true", help="without the gate and skips")
     args = parser.parse_args()

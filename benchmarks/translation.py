@@ -9,6 +9,9 @@ A file of pairs is scored on those that its run held out. `--hold-out` also keep
 rows, counted from 0, out of the run, and scores on those beside a copy of their sources. In the
 English-Malay file, TICO-19 is 0:3071, NTREX-128 is 3071:5068 and TALPCo is 5068:6440.
 
+`--length-penalties 1 1.5 2` scores the validation pairs with each, and the test pairs with the
+default and with the best of those.
+
 Other flags are passed on to the training. A RUN that exists is measured as it is. A folder needs
 the extra `benchmarks`.
 """
@@ -16,6 +19,7 @@ the extra `benchmarks`.
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,9 +62,10 @@ def plain_beam_search(run, line: str, beam: int) -> str:
     return tokenizer.decode(max(ended)[1]).strip()
 
 
-def whole(run, lines: list[str]) -> list[str]:
+def whole(run, lines: list[str], length_penalty: float = 1.0) -> list[str]:
     """Each line in one piece, as `eval` and published scores have it."""
-    return run.translator(beam=5).model(lines, list(range(1, len(lines) + 1)))
+    translator = run.translator(beam=5, length_penalty=length_penalty)
+    return translator.model(lines, list(range(1, len(lines) + 1)))
 
 
 def race_search(run, lines: list[str]) -> None:
@@ -123,18 +128,20 @@ def as_published(lines: list[str], language: str) -> list[str]:
     ]
 
 
-def score(run, prefix: Path, language: str) -> list[str]:
+def score(run, prefix: Path, language: str, length_penalty: float) -> float:
     files = (Path(f"{prefix}.{each}") for each in ("en", language))
     lines, references = (file.read_text(encoding="utf-8").splitlines() for file in files)
-    found = whole(run, lines)
+    found = whole(run, lines, length_penalty)
     split, wanted = (as_published(each, language) for each in (found, references))
+    published = sacrebleu.corpus_bleu(split, [wanted], tokenize="none", force=True).score
     say(
         split=prefix.name,
+        length_penalty=length_penalty,
         bleu=sacrebleu.corpus_bleu(found, [references]).score,
-        as_published=sacrebleu.corpus_bleu(split, [wanted], tokenize="none", force=True).score,
+        as_published=published,
         chrf=sacrebleu.corpus_chrf(found, [references]).score,
     )
-    return lines
+    return published
 
 
 def hold_out(pairs: Path, rows: str, run: Path) -> tuple[Path, list[dict]]:
@@ -165,6 +172,8 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--output-dir", type=Path, required=True)
     parser.add_argument("--races", action="store_true")
+    parser.add_argument("--model", default="translator")
+    parser.add_argument("--length-penalties", type=float, nargs="+", default=[1.0])
     parser.add_argument("--base", help="A model to fine-tune, instead of training from scratch.")
     parser.add_argument("--hold-out", metavar="START:END")
     parser.add_argument("--scored", type=int, default=500, help="About how many of those to score.")
@@ -177,7 +186,7 @@ def main() -> None:
             flags = ["--dataset", args.data / "train", "--val-dataset", args.data / "val"]
         flags += ["--source-lang", "en", "--target-lang", args.target_lang]
         flags += ["--max-minutes", args.minutes, "--output-dir", args.output_dir]
-        command = ["finetune", args.base] if args.base else ["train", "--model", "translator"]
+        command = ["finetune", args.base] if args.base else ["train", "--model", args.model]
         trained = smallforge(*command, *flags, *passed_on)
         say(seconds=trained.seconds, **trained.result)
     if not args.data.is_dir():
@@ -187,10 +196,11 @@ def main() -> None:
             score_other_source(library.load(args.output_dir), spread, args.target_lang)
         return
     run = library.load(args.output_dir)
-    for split in ("val", "test2016"):
-        lines = score(run, args.data / split, args.target_lang)
+    best = max(args.length_penalties, key=partial(score, run, args.data / "val", args.target_lang))
+    for penalty in sorted({1.0, best}):
+        score(run, args.data / "test2016", args.target_lang, penalty)
     if args.races:
-        race_search(run, lines[:256])
+        race_search(run, (args.data / "test2016.en").read_text("utf-8").splitlines()[:256])
         race_batching(run)
 
 

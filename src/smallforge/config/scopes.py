@@ -162,7 +162,7 @@ ARCHITECTURE_OPTIONS: dict[str, Scope] = _section(
     _each("count_order recall qk_norm rope_base learned_positions rpw gpp vcr mesh temporal_decay"),
     _each("attention_gate embedding_skips read_length"),
     _each("two_streams stream_width early_exit memory_anchors"),
-    _each("shared_vocabulary decoder_layers aligns word_dropout"),
+    _each("shared_vocabulary decoder_layers aligns word_dropout members"),
     _each("dropout", _DROPOUT),
     _each("ngram_rows", _NGRAMS),
     _each("ngram_dropout", _NGRAMS, _DROPOUT),

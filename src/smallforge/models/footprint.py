@@ -32,7 +32,8 @@ def parameter_bound(config: ModelConfig) -> int:
         sizes.get(key, 0) for key in ("width", "feed_forward", "stream_width", "code_width")
     )
     rows = 3 * config.vocab_size + config.context + config.ngram_order * config.ngram_rows
-    return config.width * (rows + (config.layers + sizes.get("decoder_layers", 0)) * 20 * widest)
+    rows += (config.layers + sizes.get("decoder_layers", 0)) * 20 * widest
+    return config.width * rows * sizes.get("members", 1)
 
 
 def activation_bytes(config: ModelConfig, tokens: int, *, checkpointing: bool = False) -> int:
@@ -40,7 +41,7 @@ def activation_bytes(config: ModelConfig, tokens: int, *, checkpointing: bool = 
     blocks = config.layers + getattr(config, "decoder_layers", 0)
     per_unit = blocks + _FLOATS_PER_UNIT if checkpointing else blocks * _FLOATS_PER_UNIT
     logits = 2 * min(tokens, chunk_rows(config.vocab_size, torch.device("cpu"))) * config.vocab_size
-    return 4 * (tokens * config.width * per_unit + logits)
+    return 4 * (tokens * config.width * per_unit * getattr(config, "members", 1) + logits)
 
 
 def guessed_activation_bytes(model: nn.Module, tokens: int, vocab_size: int) -> int:

@@ -5,6 +5,7 @@ from torch import nn
 
 from smallforge.layers.embedding import InputLayer, NgramEmbedding
 from smallforge.layers.feedforward import Projection
+from smallforge.models.architectures.ensemble import Ensemble
 from smallforge.models.architectures.gpt import GPT
 from smallforge.models.architectures.translator import Translator
 from smallforge.system.accelerator import mkl_is_narrow
@@ -18,6 +19,6 @@ def choose_kernels(model: nn.Module, device: torch.device) -> None:
         elif isinstance(module, InputLayer):
             # A residual stream in bfloat16 saves a cast before and after each product. The
             # layers of a subclass may count on float32.
-            module.casts = on_cpu and type(model) in (GPT, Translator)
+            module.casts = on_cpu and type(model) in (GPT, Translator, Ensemble)
         elif isinstance(module, Projection):
             module.convolves = on_cpu and mkl_is_narrow()

@@ -25,6 +25,7 @@ from smallforge.evaluation.task_scores import Scoring
 from smallforge.inference.decoding import BATCH_SIZE
 from smallforge.inference.responding import open_chat
 from smallforge.inference.translation import Search, translate
+from smallforge.models.architectures.ensemble import Ensemble
 from smallforge.models.language_model import LanguageModel
 from smallforge.models.specs import ModelSpec
 from smallforge.runs.call_settings import CallSettings
@@ -34,6 +35,7 @@ from smallforge.runs.log import LogRow, by_source
 from smallforge.system.accelerator import Accelerator
 from smallforge.system.errors import InputError
 from smallforge.tasks.custom_loss import CustomLoss
+from smallforge.tasks.ensemble_loss import EnsembleLoss
 from smallforge.tasks.next_token import NextTokenLoss
 
 if TYPE_CHECKING:
@@ -231,6 +233,8 @@ class Task(ABC):
 
         It returns sums, which the loop divides by `Examples.count_targets`.
         """
+        if isinstance(model, Ensemble):
+            return EnsembleLoss(self.objective(m, vocabulary, settings) for m in model.head.members)
         if settings.training.loss:
             return CustomLoss(model, vocabulary.size, settings.training.loss)
         return NextTokenLoss(model, vocabulary.size, settings.training.label_smoothing)

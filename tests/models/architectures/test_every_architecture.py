@@ -72,6 +72,8 @@ def test_cached_decoding_equals_the_forward_pass(model, ids):
 def loss_of(model, ids):
     features = model.features(ids[:, :-1], cache_for(model, len(ids)) if model.translates else None)
     loss = F.cross_entropy(model.head(features.states).float().flatten(0, 1), ids[:, 1:].flatten())
+    if hasattr(model, "members"):  # each learns alone
+        return loss, sum(loss_of(member, ids)[1] for member in model.members.values())
     return loss, loss if features.aux_loss is None else loss + features.aux_loss
 
 

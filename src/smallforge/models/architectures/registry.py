@@ -20,6 +20,7 @@ ARCHITECTURES = {
     "tmt": "TMT",
     "lumia": "Lumia",
     "translator": "Translator",
+    "ensemble": "Ensemble",
 }
 """The class in the module of each name."""
 _LARGEST_OPTION = 2**31 - 1

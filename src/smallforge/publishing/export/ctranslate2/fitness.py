@@ -9,6 +9,8 @@ def why_unfit(settings: Settings, *, is_pretrained: bool) -> str | None:
         return "That format is for translators, and this run was not trained on sentence pairs."
     if not (needs := what_ctranslate2_needs(settings, is_pretrained=is_pretrained)):
         return None
+    if settings.model.name == "ensemble":
+        return f"CTranslate2 cannot run an ensemble. For a model that it can, train with {needs}."
     if settings.model.name != "translator":
         return "CTranslate2 cannot run a custom model."
     return (
