@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .autocast import product_dtype
+
 _ROW_MULTIPLE = 32
 """A CPU builds a kernel for each new shape of a bfloat16 product, which takes milliseconds."""
 _LEAST_CHANCE = torch.finfo(torch.bfloat16).tiny
@@ -40,7 +42,7 @@ def linear_cross_entropy(
     One index, the released form, stands for the rows from that one on.
     """
     indices, vectors = offsets or (0, None)
-    in_half = weight.is_cpu and _product_dtype(weight) == torch.bfloat16 and vectors is None
+    in_half = weight.is_cpu and product_dtype(weight) == torch.bfloat16 and vectors is None
     if in_half:  # chunks that stay in the cache
         rows = rows or max(2**13 // len(weight), 1) * 256
     rows = rows or chunk_rows(len(weight), weight.device)
@@ -101,7 +103,7 @@ def _errors_at_once(logits: Tensor, right: Tensor, smoothing: float, size: int) 
 def compiled_prediction_sums(states: Tensor, weight: Tensor, targets: Tensor) -> dict[str, Tensor]:
     """The summed accuracy and entropy of `states @ weight.T`, which a logged step needs."""
     matrix, rows = (
-        _aligned(weight.to(_product_dtype(weight))),
+        _aligned(weight.to(product_dtype(weight))),
         chunk_rows(len(weight), weight.device),
     )
     total = torch.zeros(2, device=states.device)
@@ -129,11 +131,6 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function)
 
 
-def _product_dtype(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
-
-
 def _aligned(matrix: Tensor) -> Tensor:
     """With rows of zeros up to a multiple of 64: a GPU's fast products take no odd sizes."""
     missing = 0 if matrix.is_cpu else -len(matrix) % 64
@@ -155,7 +152,7 @@ class _Chunked(torch.autograd.Function):
         rows: int,
         errors: Callable[..., Errors],
     ) -> tuple[Tensor, Tensor]:
-        dtype = _product_dtype(weight)
+        dtype = product_dtype(weight)
         exact = torch.promote_types(dtype, torch.float32)
         matrix, size = _aligned(weight.to(dtype)), len(weight)
         states_grad = torch.empty_like(states)

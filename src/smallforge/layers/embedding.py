@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .autocast import product_dtype
 from .cache import State, with_history
 
 _MULTIPLIER, _MODULUS = 1_000_003, 2**31 - 1
@@ -60,6 +61,4 @@ class InputLayer(nn.Module):
     def forward(self, ids: Tensor, state: State | None = None) -> Tensor:
         x: Tensor = self.tokens(ids) * self.scale
         x = x if self.ngrams is None else x + self.ngrams(ids, state)
-        if self.casts and self.training and torch.is_autocast_enabled("cpu"):
-            return x.to(torch.get_autocast_dtype("cpu"))
-        return x
+        return x.to(product_dtype(x)) if self.casts and self.training else x

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from smallforge.data.batching.batches import Batch
 from smallforge.evaluation.scoring import Scored, prediction_sums, read_batch
+from smallforge.layers.autocast import product_dtype
 from smallforge.layers.cache import Cache
 from smallforge.layers.cross_entropy import compiled_prediction_sums, linear_cross_entropy
 from smallforge.layers.sampled_softmax import sampled_cross_entropy
@@ -68,10 +69,10 @@ class NextTokenLoss(nn.Module):
     def _weight_of(self, head: nn.Linear) -> Tensor:
         """A frozen head is cast once, where autocast would cast it on every step."""
         weight = head.weight
-        if weight.requires_grad or not (weight.is_cpu and torch.is_autocast_enabled("cpu")):
+        if weight.requires_grad or not weight.is_cpu or product_dtype(weight) == weight.dtype:
             return weight
         if self._frozen_head is None:
-            self._frozen_head = weight.to(torch.get_autocast_dtype("cpu"))
+            self._frozen_head = weight.to(product_dtype(weight))
         return self._frozen_head
 
     def _predictions(self, scored: Scored) -> dict[str, Tensor]:

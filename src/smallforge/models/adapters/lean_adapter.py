@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from peft.tuners.lora import Linear
 from torch import Tensor
 
+from smallforge.layers.autocast import product_dtype
+
 
 class LeanAdapter(Linear):
     """peft's own casts, scales and adds in separate passes, both forward and backward. Here the
@@ -14,8 +16,8 @@ class LeanAdapter(Linear):
 
     def forward(self, x: Tensor, *more: Any, **options: Any) -> Tensor:
         base: Any = self.base_layer
-        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
-        if not x.is_cpu or base.weight.dtype != dtype or torch.compiler.is_compiling():
+        dtype = base.weight.dtype
+        if not x.is_cpu or dtype != product_dtype(x) or torch.compiler.is_compiling():
             return super().forward(x, *more, **options)
         rows, dropout = x.reshape(-1, x.shape[-1]).to(dtype), self.lora_dropout["default"]
         down, up = self.lora_A["default"].weight, self.lora_B["default"].weight

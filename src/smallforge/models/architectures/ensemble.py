@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...layers.cache import Cache
+from ...layers.cache import Cache, advance
 from ..language_model import Decoder, Features, LanguageModel, Output, ParameterGroups, require
 from .translator import SIZES, Translator, TranslatorConfig
 
@@ -64,7 +64,7 @@ class Ensemble(Decoder):
             own = _part_of(cache, f"{index}.")
             states.append(member.features(ids, own, scored).states)
             _store(own, cache, f"{index}.")
-        cache.length += ids.shape[1]
+        advance(cache, ids.shape[1])
         return Features(torch.cat(states, dim=-1))
 
     def forward(self, source: Tensor, target: Tensor) -> Output:  # type: ignore[override]

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from smallforge.layers.autocast import product_dtype
+
 _FAMILIES = ("Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")
 """Their norms compute the same function. Gemma's, for one, adds 1 to its weight."""
 
@@ -20,7 +22,7 @@ class LeanNorm(nn.Module):
             return torch.rms_norm(x.float(), x.shape[-1:], self.weight, self.variance_epsilon)
         out: Tensor = _FrozenRMSNorm.apply(x.float(), self.weight, self.variance_epsilon)
         # Up to three projections read it, and each would make a cast of its own.
-        return out.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else out
+        return out.to(product_dtype(out))
 
 
 class _FrozenRMSNorm(torch.autograd.Function):
